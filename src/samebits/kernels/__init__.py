@@ -1,0 +1,1 @@
+"""Triton device code. Nothing here validates its arguments: `samebits.ops` does."""

@@ -1,0 +1,80 @@
+"""Conversions between storage formats and float32.
+
+Before sm_89 there are no FP8 instructions: e4m3 tensors arrive as uint8 and are converted by hand.
+"""
+
+import triton
+import triton.language as tl
+
+E4M3_MAX = tl.constexpr(448.0)
+SMALLEST_SCALE = tl.constexpr(2.0**-126)
+
+
+@triton.jit
+def widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The stored values as `dtype`, exactly."""
+    if stored.dtype == tl.uint8:
+        bits = stored.to(tl.uint16)
+        half = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
+        return tl.where(bits & 0x7F == 0x7F, float("nan"), half.to(tl.float32) * 256.0).to(dtype)
+    else:
+        return stored.to(dtype)
+
+
+@triton.jit
+def narrow(real: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to nearest even in `dtype`. e4m3 saturates."""
+    if dtype == tl.uint8:
+        size = tl.minimum(tl.abs(real), E4M3_MAX)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+        # Floats next to 2^14 are 2^-9 apart, as e4m3's subnormals are.
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(real != real, 0x7F, tl.where(size < 0.015625, subnormal, normal))
+        return (code | (real.to(tl.int32, bitcast=True) >> 24 & 0x80)).to(tl.uint8)
+    else:
+        return real.to(dtype)
+
+
+@triton.jit
+def unscale(real: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """real / scale for a value about to be stored in 8 bits.
+
+    One correction step makes the product with the reciprocal round as the quotient does, at a third of
+    a division's cost. The clamp keeps that step finite.
+    """
+    reciprocal = tl.div_rn(1.0, scale)
+    guess = tl.minimum(tl.maximum(real * reciprocal, -E4M3_MAX), E4M3_MAX)
+    return tl.fma(tl.fma(-guess, scale, real), reciprocal, guess)
+
+
+@triton.jit
+def scale_for(peak: tl.tensor) -> tl.tensor:
+    """The scale that takes `peak` to e4m3's largest value. Its reciprocal is always finite."""
+    return tl.maximum(tl.div_rn(peak, E4M3_MAX), SMALLEST_SCALE)
+
+
+@triton.jit
+def read_scale(scale: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """float32 scales from a tensor, or one number given by value."""
+    if scale.dtype.is_ptr():
+        return tl.load(scale + offsets, mask, 1.0).to(tl.float32)
+    else:
+        return tl.full(offsets.shape, scale, tl.float32)
+
+
+@triton.jit
+def unpack_e2m1(packed: tl.tensor) -> tl.tensor:
+    """[R, n] bytes to [R, 2n] BF16 values, low nibble first."""
+    both = packed.to(tl.uint32) * 0x1001
+    # In the lowest exponent bits of a BF16, a code reads as its value times 2^-126, the subnormal too.
+    pair = (both << 6 & 0x01C001C0) | (both << 12 & 0x80008000)
+    tiny = tl.interleave(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+    return tiny * tl.full([], 0x7E80, tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def unpack_e8m0(exponent: tl.tensor) -> tl.tensor:
+    """2^(byte - 127) in BF16."""
+    bits = tl.maximum(exponent.to(tl.uint16) << 7, 0x40).to(tl.uint16)
+    return bits.to(tl.bfloat16, bitcast=True)

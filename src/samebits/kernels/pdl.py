@@ -1,0 +1,48 @@
+"""Programmatic dependent launch: overlapping a kernel's start with the end of the one before it."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
+
+
+@triton.jit
+def wait(c: tl.constexpr) -> None:
+    """Block until earlier kernels have finished. Never call it in a loop: Triton hoists loads above it."""
+    if c.pdl:
+        gdc_wait()
+
+
+@triton.jit
+def release(now: tl.tensor, c: tl.constexpr) -> None:
+    """If `now`, let the next kernel start and run as far as its `wait`."""
+    if c.pdl:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents; mov.b32 $0, 0; }",
+            "=r,r",
+            [tl.cast(now, tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def prefetch(start: tl.tensor, count: tl.tensor, c: tl.constexpr) -> None:
+    """Ask L2 for `count` elements from each pointer in `start`; a count below 1 asks for nothing.
+
+    L2 is coherent, so this is safe before `wait` whatever the kernels in flight write. The instruction
+    takes whole 16-byte units, and the range is trimmed to those that lie inside it.
+    """
+    if c.pdl:
+        address = start.to(tl.int64)
+        skipped = (-address & 15).to(tl.int32)
+        size = (count * (start.dtype.element_ty.primitive_bitwidth // 8) - skipped) & -16
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;"
+            " mov.b32 $0, 0; }",
+            "=r,l,r",
+            [address + skipped, size.to(tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )

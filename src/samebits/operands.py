@@ -1,0 +1,166 @@
+"""The small records that ops take beside plain tensors. Each checks itself when it is made."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+FP8 = torch.float8_e4m3fn
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
+ROPE_STYLES = ("neox", "gptj")
+
+Scale = float | torch.Tensor
+
+
+def _need_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], *ranks: int) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    if ranks and value.dim() not in ranks:
+        needed = " or ".join(map(str, ranks))
+        raise ValueError(f"{name} has shape {list(value.shape)}; it must have {needed} dimensions")
+
+
+@dataclass(frozen=True, eq=False)
+class Fp8Weight:
+    """An e4m3 matrix [N, K] whose real values are `data * scale`.
+
+    `scale` is one number, [N, 1], or with `block=(rows, columns)` a grid of one scale to a block.
+    """
+
+    data: torch.Tensor
+    scale: Scale
+    block: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        _need_tensor("Fp8Weight.data", self.data, (FP8,), 2)
+        n, k = self.data.shape
+        if not isinstance(self.scale, int | float):
+            _need_tensor("Fp8Weight.scale", self.scale, FLOATS)
+        shape = list(getattr(self.scale, "shape", []))
+        if self.block is None:
+            fits = math.prod(shape) == 1 or shape == [n, 1]
+            rows, columns = 128, 128
+        else:
+            object.__setattr__(self, "block", tuple(self.block))
+            rows, columns = self.block if len(self.block) == 2 else (0, 0)
+            if rows < 1 or columns < 32 or (columns % 128 and 128 % columns):
+                raise ValueError(
+                    f"Fp8Weight.block is {self.block}; it must be (rows, columns), with columns 32, 64 "
+                    "or a multiple of 128"
+                )
+            fits = shape == [-(-n // rows), -(-k // columns)]
+        if not fits:
+            raise ValueError(
+                f"Fp8Weight.scale has shape {shape} with block={self.block}; a [{n}, {k}] weight takes "
+                f"[] (per tensor) or [{n}, 1] (per row) with no block, or "
+                f"[{-(-n // rows)}, {-(-k // columns)}] with block=({rows}, {columns})"
+            )
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.data.shape
+
+
+@dataclass(frozen=True, eq=False)
+class Mxfp4Weight:
+    """An MXFP4 matrix [N, K].
+
+    `blocks` is uint8 [N, K / 32, 16] or [N, K / 2], two values to a byte with the low nibble first.
+    `scales` is uint8 [N, K / 32], each meaning 2^(byte - 127).
+    """
+
+    blocks: torch.Tensor
+    scales: torch.Tensor
+
+    def __post_init__(self) -> None:
+        _need_tensor("Mxfp4Weight.blocks", self.blocks, (torch.uint8,), 2, 3)
+        _need_tensor("Mxfp4Weight.scales", self.scales, (torch.uint8,), 2)
+        n, count = self.scales.shape
+        if self.blocks.shape not in ((n, count, 16), (n, count * 16)):
+            raise ValueError(
+                f"Mxfp4Weight.scales has shape {[n, count]} and blocks {list(self.blocks.shape)}; scales "
+                "must be [N, K / 32], with blocks [N, K / 32, 16] or [N, K / 2]"
+            )
+        if self.blocks.dim() == 3 and count > 1 and self.blocks.stride(1) != 16 * self.blocks.stride(2):
+            raise ValueError(
+                f"Mxfp4Weight.blocks has strides {self.blocks.stride()}; a row's bytes must be evenly spaced"
+            )
+        object.__setattr__(self, "blocks", self.blocks.view(n, count * 16))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self.scales.shape[0], self.scales.shape[1] * 32))
+
+
+Weight = torch.Tensor | Fp8Weight | Mxfp4Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMSNorm: `x / sqrt(mean(x^2) + eps) * weight`, rounded once."""
+
+    weight: torch.Tensor
+    eps: float
+
+    def __post_init__(self) -> None:
+        _need_tensor("Norm.weight", self.weight, FLOATS, 1)
+        if not 0 <= self.eps < math.inf:
+            raise ValueError(f"Norm.eps is {self.eps}; it must be finite and at least 0")
+        object.__setattr__(self, "eps", float(self.eps))
+
+
+@dataclass(frozen=True, eq=False)
+class Temperature:
+    """Llama4's attention temperature.
+
+    Output columns below `columns` are multiplied by
+    `1 + attn_scale * ln(1 + floor((position + 1) / floor_scale))`.
+    """
+
+    positions: torch.Tensor
+    columns: int
+    floor_scale: int = 8192
+    attn_scale: float = 0.1
+
+    def __post_init__(self) -> None:
+        _need_tensor("Temperature.positions", self.positions, (torch.int32, torch.int64))
+        if self.floor_scale < 1 or self.floor_scale % 1:
+            raise ValueError(f"Temperature.floor_scale is {self.floor_scale}; it must be a positive integer")
+        object.__setattr__(self, "floor_scale", int(self.floor_scale))
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Rotary embedding of the first R columns of each head, after an optional RMSNorm of the head.
+
+    `table` is float32 [positions, R]: R / 2 cosines, then their sines. "neox" pairs columns
+    (i, i + R / 2) and "gptj" pairs (2i, 2i + 1).
+    """
+
+    table: torch.Tensor
+    style: str = "neox"
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+
+    def __post_init__(self) -> None:
+        _need_tensor("Rope.table", self.table, (torch.float32,), 2)
+        if self.table.shape[1] % 2 or not self.table.numel():
+            raise ValueError(
+                f"Rope.table has shape {list(self.table.shape)}; it must be [positions, R] with R even"
+            )
+        if self.style not in ROPE_STYLES:
+            raise ValueError(f"Rope.style is {self.style!r}; it must be one of {ROPE_STYLES}")
+
+    @staticmethod
+    def make_table(inv_freq: torch.Tensor, positions: int, factor: float = 1.0) -> torch.Tensor:
+        """The table for frequencies [R / 2], times `factor`.
+
+        Angles round to float32, as in transformers. Cosines are taken in float64, so that the host's
+        maths library does not show in the result.
+        """
+        steps = torch.arange(positions, dtype=torch.float32, device=inv_freq.device)
+        angles = (steps[:, None] * inv_freq.float()).double()
+        return (torch.cat([angles.cos(), angles.sin()], 1) * factor).float()

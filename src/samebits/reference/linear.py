@@ -1,0 +1,93 @@
+"""The linear layer: a product of dequantised operands, then the epilogue."""
+
+import torch
+
+from samebits.operands import FP8, Scale, Temperature
+from samebits.reference.fixed import tiled_matmul, to_tiles, widen
+from samebits.reference.rows import encode, spread_scale
+
+# Weights are widened this many at a time, so that they stay in cache and are never copied whole.
+CHUNK = 1 << 18
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def _dequantize(
+    into: torch.Tensor, first: int, data: torch.Tensor, scale: Scale | None, block: tuple[int, int] | None
+) -> None:
+    """Fill `into` with the real values of the weight's rows from `first` on."""
+    rows = slice(first, first + len(into))
+    if data.dtype == torch.uint8:
+        assert isinstance(scale, torch.Tensor)
+        codes = torch.stack([data[rows] & 15, data[rows] >> 4], -1).flatten(1)
+        into.copy_(into.new_tensor([*E2M1, *(-value for value in E2M1)])[codes.int()])
+        into *= spread_scale(torch.exp2(scale[rows].double() - 127), into, 32)
+        return
+    into.copy_(data[rows].detach())
+    if isinstance(scale, torch.Tensor) and scale.numel() > 1:
+        height, width = block or (1, 1)
+        into *= spread_scale(scale[torch.arange(rows.start, rows.stop) // height], into, width)
+    elif scale is not None:
+        into *= spread_scale(scale, into)
+
+
+def product(
+    x: torch.Tensor,
+    x_scale: Scale | None,
+    data: torch.Tensor,
+    scale: Scale | None = None,
+    block: tuple[int, int] | None = None,
+) -> torch.Tensor:
+    """x [..., K] times the transpose of a stored weight, unrounded."""
+    real = widen(x)
+    if x_scale is not None:
+        real = real * spread_scale(x_scale, real)
+    n, k, rows = len(data), x.shape[-1], x.shape[:-1].numel()
+    tiles = to_tiles(real.reshape(rows, k))
+    chunk = real.new_empty(min(max(CHUNK // k, 16), n), k)
+    parts = []
+    for first in range(0, n, len(chunk)):
+        weight = chunk[: n - first]
+        _dequantize(weight, first, data, scale, block)
+        parts.append(tiled_matmul(tiles, weight.T, rows))
+    return torch.cat(parts, 1).view(*x.shape[:-1], n)
+
+
+def _sigmoid(x: torch.Tensor) -> torch.Tensor:
+    # torch.sigmoid gives other bits in the tail of a tensor than in its vectorised body.
+    return 1 / (1 + torch.exp(-x))
+
+
+def _gate(y: torch.Tensor, activation: str) -> torch.Tensor:
+    gate, up = y.chunk(2, -1)
+    if activation == "swiglu":
+        opening = _sigmoid(gate)
+    elif activation == "geglu":
+        opening = torch.erf(gate * 0.5**0.5) * 0.5 + 0.5
+    elif activation == "geglu_tanh":
+        opening = _sigmoid((8 / torch.pi) ** 0.5 * (gate + 0.044715 * gate * gate * gate))
+    else:
+        gate, up = gate.clamp(max=7), up.clamp(-7, 7) + 1
+        opening = _sigmoid(gate * 1.702)
+    return gate * opening * up
+
+
+def epilogue(
+    y: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    temperature: Temperature | None = None,
+    activation: str | None = None,
+    residual: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Apply everything that follows the product. `y` is used as scratch."""
+    if bias is not None:
+        y += widen(bias)
+    if temperature is not None:
+        steps = ((temperature.positions.long() + 1) // temperature.floor_scale).to(y.dtype)
+        y[..., : temperature.columns] *= (1 + temperature.attn_scale * torch.log(1 + steps))[..., None]
+    if activation is not None:
+        y = _gate(y, activation)
+    return y if residual is None else y + widen(residual)
+
+
+def store(real: torch.Tensor, dtype: torch.dtype, scale: Scale | None) -> torch.Tensor:
+    return encode(real, 1.0 if scale is None else scale) if dtype == FP8 else real.to(dtype)

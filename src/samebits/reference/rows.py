@@ -1,0 +1,49 @@
+"""RMSNorm and FP8 quantisation."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from samebits.operands import FP8, Scale
+from samebits.reference.fixed import tree_sum, widen
+
+GROUP = 128
+E4M3_MAX = 448.0
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    real = widen(x)
+    rms = (tree_sum(real * real) / x.shape[-1] + eps).sqrt()
+    return (real / rms[..., None] * widen(weight)).to(x.dtype)
+
+
+def spread_scale(scale: Scale, like: torch.Tensor, span: int = GROUP) -> torch.Tensor:
+    """A scale that broadcasts against `like`, from one number or one for every `span` columns."""
+    scale = torch.as_tensor(scale, device=like.device).detach().to(like.dtype)
+    if scale.numel() == 1:
+        return scale.reshape(())
+    return scale if scale.shape[-1] == 1 else scale.repeat_interleave(span, -1)[..., : like.shape[-1]]
+
+
+def encode(real: torch.Tensor, scale: Scale) -> torch.Tensor:
+    return (real / spread_scale(scale, real)).clamp(-E4M3_MAX, E4M3_MAX).to(FP8)
+
+
+def find_scale(real: torch.Tensor, span: int) -> torch.Tensor:
+    """One scale for every `span` columns, which takes their largest value to e4m3's."""
+    sizes = F.pad(real.abs().nan_to_num(0.0, torch.inf), (0, -real.shape[-1] % span))
+    return (sizes.unflatten(-1, (-1, span)).amax(-1) / E4M3_MAX).clamp(min=2.0**-126)
+
+
+def transform(
+    x: torch.Tensor, weight: torch.Tensor | None, eps: float | None, mode: str | None, scale: Any
+) -> tuple[torch.Tensor, Any]:
+    if weight is not None and eps is not None:
+        x = rms_norm(x, weight, eps)
+    if mode is None:
+        return x, None
+    real = widen(x)
+    if mode != "static":
+        scale = find_scale(real, GROUP if mode == "group" else x.shape[-1])
+    return encode(real, scale), scale

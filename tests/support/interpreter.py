@@ -1,0 +1,50 @@
+"""Teach Triton's interpreter BF16, which it holds as bare 16-bit integers, and one fast reduction."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from samebits.kernels.reductions import larger
+
+
+def _widened(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _as_bf16(data):
+    bits = torch.from_numpy(np.array(data, dtype=np.float32)).bfloat16().view(torch.uint16).numpy()
+    return interpreter.TensorHandle(bits, tl.bfloat16)
+
+
+def install():
+    builder, reduction = interpreter.InterpreterBuilder, interpreter.ReduceOps
+    cast, dot, binary, reduce = builder.cast_impl, builder.create_dot, builder.binary_op, reduction.apply_impl
+
+    def cast_bf16(self, source, dtype):
+        return _as_bf16(_widened(source).data) if dtype.scalar == tl.bfloat16 else cast(self, _widened(source), dtype)
+
+    def binary_bf16(self, a, b, op):
+        result = binary(self, _widened(a), _widened(b), op)
+        return _as_bf16(result.data) if a.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+
+    def reduce_largest(self, inputs):
+        return self.min_max(inputs[0], np.max) if self.combine_fn == larger else reduce(self, inputs)
+
+    builder.cast_impl = cast_bf16
+    builder.create_fp_to_fp = lambda self, source, dtype, rounding: cast_bf16(self, source, dtype)
+    builder.binary_op = binary_bf16
+    builder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
+    # The GPU's plain maximum and minimum skip a NaN.
+    builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    reduction.apply_impl = reduce_largest
+
+
+def start(launch, pointers):
+    """Stands in for `Launch.start`. The interpreter takes no float by value, so each becomes a tensor."""
+    pointers = pointers._make(torch.tensor(p) if isinstance(p, float) else p for p in pointers)
+    with np.errstate(all="ignore"):
+        launch.kernel[launch.grid](pointers, *launch.constants)

@@ -1,0 +1,36 @@
+"""Compile the kernels that ops plan for a GPU that is not there."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from samebits.ops.launch import Launch, Target
+from tests.support.backends import routed_to
+
+SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
+
+
+@contextlib.contextmanager
+def compiling_for(arch):
+    """Inside, ops on CPU tensors compile and do not run. Yields the list that collects the kernels."""
+    compiled = []
+    driver = SimpleNamespace(
+        get_current_device=lambda: arch,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+    )
+
+    def start(launch, pointers):
+        kernel = launch.kernel.run(pointers, *launch.constants, grid=launch.grid, warmup=True, **launch.options)
+        assert kernel.metadata.shared <= SHARED_BYTES[arch], launch.constants
+        compiled.append(kernel)
+
+    with (
+        routed_to(Target(arch, 132, SHARED_BYTES[arch])),
+        mock.patch.object(Launch, "start", start),
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+    ):
+        yield compiled

@@ -1,0 +1,47 @@
+"""Random weights in each format, with their real values worked out apart from the library."""
+
+import torch
+
+import samebits as sb
+
+FP8 = torch.float8_e4m3fn
+FORMATS = ["plain", "fp8-tensor", "fp8-row", "fp8-block", "mxfp4"]
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
+
+
+def random_weight(form, n, k, device, dtype=torch.bfloat16, block=(128, 128)):
+    """A weight as `linear` takes it, and the same in float64."""
+    if form == "plain":
+        weight = (torch.randn(n, k, device=device) / k**0.5).to(dtype)
+        return weight, weight.double()
+    if form == "mxfp4":
+        blocks = torch.randint(256, (n, k // 32, 16), dtype=torch.uint8, device=device)
+        scales = torch.randint(118, 123, (n, k // 32), dtype=torch.uint8, device=device)
+        values = E2M1.to(device)[torch.stack([blocks % 16, blocks // 16], -1).long()].flatten(2)
+        return sb.Mxfp4Weight(blocks, scales), (values * 2 ** (scales[..., None].double() - 127)).flatten(1)
+    data = (torch.randn(n, k, device=device) * 64).to(FP8)
+    shape = {"fp8-tensor": (), "fp8-row": (n, 1), "fp8-block": (-(-n // block[0]), -(-k // block[1]))}[form]
+    scale = (torch.rand(shape, device=device) + 0.5) / (64 * k**0.5)
+    if form != "fp8-block":
+        return sb.Fp8Weight(data, scale), data.double() * scale.double()
+    each = scale.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:n, :k]
+    return sb.Fp8Weight(data, scale, block), data.double() * each.double()
+
+
+def dequantized(stored, scale):
+    """What `sb.quantize` returned, in float64."""
+    scale = torch.as_tensor(scale, device=stored.device).double()
+    if scale.dim() and scale.shape[-1] > 1:
+        scale = scale.repeat_interleave(128, -1)[..., : stored.shape[-1]]
+    return stored.double() * scale
+
+
+def transposed_storage(weight):
+    """The same weight, stored [K, N]."""
+    if isinstance(weight, sb.Fp8Weight):
+        return sb.Fp8Weight(weight.data.T.contiguous().T, weight.scale, weight.block)
+    return weight.T.contiguous().T
+
+
+def random_norm(k, device, dtype=torch.bfloat16):
+    return sb.Norm((torch.rand(k, device=device) + 0.5).to(dtype), 1e-5)
