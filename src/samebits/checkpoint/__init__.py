@@ -1,0 +1,5 @@
+"""Hugging Face checkpoints in, a `Spec` and `Weights` out. Nothing else knows their names or formats."""
+
+from samebits.checkpoint.loader import Checkpoint, load, random_checkpoint
+
+__all__ = ["Checkpoint", "load", "random_checkpoint"]

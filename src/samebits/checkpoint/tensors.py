@@ -1,0 +1,84 @@
+"""Sources of named tensors: safetensors files, or a seeded generator."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from samebits.operands import FLOATS, FP8
+
+
+class Tensors(Protocol):
+    def __contains__(self, name: str) -> bool:
+        """Whether a tensor that a checkpoint may leave out is there."""
+
+    def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor that is fit to be copied into one of this shape and dtype. It may be on any device."""
+
+
+class StoredTensors:
+    """The tensors of safetensors files. `on_take` hears the share of them that has been taken."""
+
+    def __init__(self, shards: Iterable[Path], on_take: Callable[[float], None]) -> None:
+        self._shards: dict[str, Path] = {}
+        self._on_take = on_take
+        for shard in shards:
+            try:
+                names = safe_open(shard, "pt").keys()
+            except SafetensorError as error:
+                raise ValueError(f"{shard} is truncated or is not a safetensors file: {error}") from error
+            for name in names:
+                if self._shards.setdefault(name, shard) != shard:
+                    raise ValueError(f"tensor {name} is in both {self._shards[name].name} and {shard.name}")
+        self.untaken = set(self._shards)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards
+
+    def peek(self, name: str) -> torch.Tensor:
+        if name not in self:
+            raise ValueError(f"the checkpoint has no tensor {name}, which its config calls for")
+        # Each tensor has its own mapping of the file, so that its pages leave the process along with it.
+        with safe_open(self._shards[name], "pt") as shard:
+            return shard.get_tensor(name)
+
+    def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        tensor = self.peek(name)
+        allowed = (FP8,) if dtype == FP8 else FLOATS
+        if tensor.dtype not in allowed:
+            needed = " or ".join(map(str, allowed))
+            raise ValueError(f"tensor {name} has dtype {tensor.dtype}; the config calls for {needed}")
+        # Writers differ on whether a scale keeps its dimensions of size 1.
+        if list(tensor.squeeze().shape) != [size for size in shape if size != 1]:
+            raise ValueError(
+                f"tensor {name} has shape {list(tensor.shape)}; the config calls for {list(shape)}"
+            )
+        if dtype == torch.float16 != tensor.dtype and torch.stack(tensor.aminmax()).half().isinf().any():
+            raise ValueError(f"tensor {name} has values too large for float16; load it as bfloat16")
+        self.untaken.discard(name)
+        self._on_take(1 - len(self.untaken) / len(self._shards))
+        return tensor.view(tuple(shape))
+
+
+class RandomTensors:
+    """Seeded values, sized so that no projection makes its input much larger."""
+
+    # A stored FP8 weight has unit variance, so its scale stands in for 1 / sqrt(K).
+    SCALE = 2.0**-6
+
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        tensor = torch.empty(
+            shape, dtype=torch.bfloat16 if dtype == FP8 else dtype, device=self._generator.device
+        )
+        if dtype == torch.float32:
+            return tensor.fill_(self.SCALE)
+        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        return tensor.normal_(mean, 1.0 if dtype == FP8 else shape[-1] ** -0.5, generator=self._generator)

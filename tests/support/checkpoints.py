@@ -1,0 +1,78 @@
+"""Tiny random checkpoints, written by transformers, and the logits that each side gets from them."""
+
+import copy
+import json
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from samebits.models.decoder import PAGE_SIZE, Batch, Decoder
+
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
+# One geometry for every test, since each new shape compiles kernels. Heads are 32 wide.
+TINY = {
+    "vocab_size": 320,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+TOKENS = torch.randint(TINY["vocab_size"], (48,), generator=torch.Generator().manual_seed(0))
+
+
+def tiny_config(family="llama", **overrides):
+    """The content of a config.json."""
+    head_dim = {"head_dim": 32} if family == "qwen3" else {}
+    return {"model_type": family, **TINY, **head_dim, **copy.deepcopy(overrides)}
+
+
+def tiny_model(family="llama", dtype=torch.bfloat16, **overrides):
+    """A seeded model in which every parameter moves the logits, as the usual zeros and ones would not."""
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**tiny_config(family, **overrides)))
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        mean, spread = (
+            (1, 0.3) if "norm" in name else (0, 0.3 if "bias" in name else parameter.shape[-1] ** -0.5)
+        )
+        parameter.data.normal_(mean, spread, generator=generator)
+    return model.to(dtype).eval()
+
+
+def save_tiny(folder, family="llama", **overrides):
+    tiny_model(family, **overrides).save_pretrained(folder)
+    return Path(folder)
+
+
+@contextmanager
+def edited_json(path):
+    content = json.loads(path.read_text())
+    yield content
+    path.write_text(json.dumps(content))
+
+
+@contextmanager
+def edited_tensors(folder):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    yield tensors
+    save_file(tensors, path, {"format": "pt"})
+
+
+def our_logits(checkpoint, tokens=TOKENS):
+    pages = -(-len(tokens) // PAGE_SIZE)
+    decoder = Decoder(checkpoint.spec, checkpoint.weights, pages, pages * PAGE_SIZE)
+    described = ([len(tokens)], [list(range(pages))], [0, len(tokens)])
+    batch = Batch(
+        *(torch.tensor(x, dtype=torch.int32, device=decoder.device) for x in described), len(tokens)
+    )
+    return decoder.logits(decoder.forward(tokens.to(decoder.device), batch)).cpu()
+
+
+@torch.no_grad()
+def their_logits(folder, dtype=torch.float32, tokens=TOKENS):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)(tokens[None]).logits[0]
