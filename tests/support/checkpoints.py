@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from samebits.models.decoder import PAGE_SIZE, Batch, Decoder
 
+CPU = torch.device("cpu")
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
 # One geometry for every test, since each new shape compiles kernels. Heads are 32 wide.
 TINY = {
@@ -55,12 +56,29 @@ def edited_json(path):
     path.write_text(json.dumps(content))
 
 
+def read_tensors(folder):
+    return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+
+
 @contextmanager
 def edited_tensors(folder):
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    tensors = read_tensors(folder)
     yield tensors
-    save_file(tensors, path, {"format": "pt"})
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def layer_projections(weights):
+    return [p for layer in weights.layers for p in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+
+
+def stacked_projections(tensors):
+    """What `layer_projections` should hold, from a checkpoint's tensors by name."""
+    stacks = [("self_attn", "q k v"), ("self_attn", "o"), ("mlp", "gate up"), ("mlp", "down")]
+    return [
+        torch.cat([tensors[f"model.layers.{index}.{block}.{part}_proj.weight"] for part in parts.split()])
+        for index in range(TINY["num_hidden_layers"])
+        for block, parts in stacks
+    ]
 
 
 def our_logits(checkpoint, tokens=TOKENS):

@@ -7,9 +7,11 @@ import torch
 
 from samebits.checkpoint import names
 from samebits.checkpoint.names import NormSource, ProjectionSource
+from samebits.checkpoint.scales import scaled_projection
+from samebits.checkpoint.schemes import Scheme
 from samebits.checkpoint.tensors import Tensors
 from samebits.models.spec import Layer, Projection, Spec, Weights
-from samebits.operands import Fp8Weight, Norm
+from samebits.operands import FP8, Fp8Weight, Norm
 from samebits.ops.rows import quantize
 
 # Each way to quantise at load, and the `x_scale` that it gives a projection.
@@ -25,6 +27,7 @@ def embedding_module(spec: Spec, tensors: Tensors) -> str:
 @dataclass(frozen=True)
 class Assembly:
     spec: Spec
+    schemes: dict[str, Scheme]
     tensors: Tensors
     device: torch.device
     dtype: torch.dtype
@@ -34,18 +37,25 @@ class Assembly:
         spec = self.spec
         module = embedding_module(spec, self.tensors)
         embedding = self._stack({module: spec.vocabulary}, "weight", self.dtype, spec.hidden)
-        head = Projection(embedding) if self._shares_head(module) else self._projection(names.head(spec))
         layers = tuple(self._layer(index) for index in range(len(spec.windows)))
-        return Weights(embedding, layers, self._norm(names.final_norm(spec)), head)
+        return Weights(embedding, layers, self._norm(names.final_norm(spec)), self._head(embedding, module))
 
-    def _shares_head(self, embedding: str) -> bool:
-        """As in transformers, a stored head that differs from the embedding overrules the config."""
-        if not self.spec.tied or f"{names.HEAD}.weight" not in self.tensors:
-            return self.spec.tied
+    def _head(self, embedding: torch.Tensor, embedding_module: str) -> Projection:
+        source, scheme = names.head(self.spec), self.schemes.get(names.HEAD)
+        # Writers leave the head in 16 bits whether or not their config exempts it, so its scale decides.
+        if scheme and f"{names.HEAD}.{scheme.weight_scale}" in self.tensors:
+            return self._projection(source, scheme)
+        if self.spec.tied and not self._has_own_head(embedding_module):
+            return Projection(embedding)
+        return self._projection(source, None)
+
+    def _has_own_head(self, embedding_module: str) -> bool:
+        """As in transformers, a stored head that differs from the embedding is not tied to it."""
+        if f"{names.HEAD}.weight" not in self.tensors:
+            return False
         shape = (self.spec.vocabulary, self.spec.hidden)
-        return torch.equal(
-            *(self.tensors.take(f"{m}.weight", shape, self.dtype) for m in (embedding, names.HEAD))
-        )
+        pair = [self.tensors.take(f"{m}.weight", shape, self.dtype) for m in (embedding_module, names.HEAD)]
+        return not torch.equal(*pair)
 
     def _layer(self, index: int) -> Layer:
         fields: dict[str, Any] = {
@@ -58,15 +68,18 @@ class Assembly:
         return Norm(self._stack({source.module: source.width}, "weight", self.dtype), self.spec.norm_eps)
 
     def _layer_projection(self, source: ProjectionSource) -> Projection:
-        stored = self._projection(source)
+        stored = self._projection(source, self.schemes.get(next(iter(source.parts))))
         if self.quantize is None or not isinstance(stored.weight, torch.Tensor):
             return stored
         weight = Fp8Weight(*quantize(stored.weight, "token"))
         return Projection(weight, stored.bias, QUANTIZE_MODES[self.quantize])
 
-    def _projection(self, source: ProjectionSource) -> Projection:
+    def _projection(self, source: ProjectionSource, scheme: Scheme | None) -> Projection:
         bias = self._stack(source.parts, "bias", self.dtype) if source.bias else None
-        return Projection(self._stack(source.parts, "weight", self.dtype, source.columns), bias)
+        data = self._stack(source.parts, "weight", FP8 if scheme else self.dtype, source.columns)
+        return (
+            scaled_projection(data, bias, source, scheme, self.tensors) if scheme else Projection(data, bias)
+        )
 
     def _stack(self, parts: dict[str, int], leaf: str, dtype: torch.dtype, *columns: int) -> torch.Tensor:
         """One tensor of each module, copied straight to its rows of the whole."""

@@ -110,16 +110,24 @@ def _with_defaults(config: dict[str, Any]) -> Any:
         raise ValueError(f"the config is not valid: {' '.join(str(error).split())}") from error
 
 
+def _rope_frequencies(c: Any, kind: str, head_dim: int) -> tuple[torch.Tensor, float]:
+    if kind != "default":
+        return ROPE_INIT_FUNCTIONS[kind](c, torch.device("cpu"))
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    return 1 / c.rope_parameters["rope_theta"] ** exponents, 1.0
+
+
 def _rope(c: Any, head_dim: int) -> dict[str, Any]:
     rope = c.rope_parameters
     kind, context = rope.get("rope_type"), c.max_position_embeddings
     need_option("rope_type", kind, ROPE_TYPES)
     need_option("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1))
-    if kind == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-        frequencies, factor = 1 / rope["rope_theta"] ** exponents, 1.0
-    else:
-        frequencies, factor = ROPE_INIT_FUNCTIONS[kind](c, torch.device("cpu"))
+    try:
+        frequencies, factor = _rope_frequencies(c, kind, head_dim)
+        if not frequencies.isfinite().all():
+            raise ValueError("a frequency is not finite")
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise ValueError(f"the config's RoPE parameters, {rope}, are not valid: {error}") from error
     if kind == "yarn":
         # Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings as it was.
         context = max(context, int(rope["original_max_position_embeddings"] * (rope["factor"] or 1)))

@@ -13,7 +13,8 @@ from transformers import PreTrainedTokenizerBase
 from samebits.checkpoint import names
 from samebits.checkpoint.assembly import QUANTIZE_MODES, Assembly, embedding_module
 from samebits.checkpoint.families import read_spec
-from samebits.checkpoint.files import CONFIG, Files
+from samebits.checkpoint.files import CONFIG, MODELOPT_CONFIG, Files
+from samebits.checkpoint.schemes import Scheme, read_schemes
 from samebits.checkpoint.tensors import RandomTensors, StoredTensors
 from samebits.checkpoint.text import read_stop_tokens, read_tokenizer
 from samebits.models.spec import Spec, Weights
@@ -45,7 +46,7 @@ def load(
     progress = progress and sys.stderr.isatty()
     files = Files(source)
     config = files.json(CONFIG)
-    spec = read_spec(config)
+    spec, schemes = _read_config(config, files.json(MODELOPT_CONFIG), quantize)
     tokenizer = read_tokenizer(files)
     stop_tokens = read_stop_tokens(files, tokenizer)
     shards = files.shards(progress)
@@ -55,7 +56,7 @@ def load(
         task = bar.add_task("Loading weights", total=1)
         tensors = StoredTensors(shards, lambda share: bar.update(task, completed=share))
         dtype = dtype or _half(config, tensors.peek(f"{embedding_module(spec, tensors)}.weight").dtype)
-        weights = Assembly(spec, tensors, device, dtype, quantize).weights()
+        weights = Assembly(spec, schemes, tensors, device, dtype, quantize).weights()
     _check_leftovers(tensors)
     spec = dataclasses.replace(spec, tied=weights.head.weight is weights.embedding)
     return Checkpoint(spec, weights, stop_tokens, tokenizer)
@@ -69,14 +70,24 @@ def random_checkpoint(
 ) -> Checkpoint:
     """A model with the content of a config.json and seeded random weights, for timing."""
     _check_arguments(dtype, quantize)
-    spec = read_spec(config)
-    assembly = Assembly(spec, RandomTensors(device), device, dtype or _half(config), quantize)
+    spec, schemes = _read_config(config, {}, quantize)
+    assembly = Assembly(spec, schemes, RandomTensors(device), device, dtype or _half(config), quantize)
     return Checkpoint(spec, assembly.weights())
 
 
 def _check_arguments(dtype: torch.dtype | None, quantize: str | None) -> None:
     need_choice("dtype", dtype, (None, *HALVES))
     need_choice("quantize", quantize, (None, *QUANTIZE_MODES))
+
+
+def _read_config(
+    config: dict[str, Any], modelopt_config: dict[str, Any], quantize: str | None
+) -> tuple[Spec, dict[str, Scheme]]:
+    spec = read_spec(config)
+    schemes = read_schemes(spec, config, modelopt_config)
+    if schemes and quantize:
+        raise ValueError(f"quantize is {quantize!r}, but the checkpoint is already FP8; leave it unset")
+    return spec, schemes
 
 
 def _half(config: dict[str, Any], stored: torch.dtype | None = None) -> torch.dtype:

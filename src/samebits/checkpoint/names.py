@@ -7,7 +7,14 @@ from samebits.models.spec import Spec
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
 # Tensors that are accepted and not read: RoPE tables follow from the config, and the cache is 16-bit.
-UNUSED = (".rotary_emb.inv_freq",)
+UNUSED = (
+    ".rotary_emb.inv_freq",
+    ".self_attn.k_scale",
+    ".self_attn.v_scale",
+    ".self_attn.kv_scale",
+    ".k_proj.k_scale",
+    ".v_proj.v_scale",
+)
 
 
 class NormSource(NamedTuple):
@@ -46,3 +53,8 @@ def layer(spec: Spec, index: int) -> dict[str, NormSource | ProjectionSource]:
         "down": ProjectionSource({f"{mlp}.down_proj": spec.hidden}, spec.mlp, spec.mlp_bias),
         **{field: NormSource(f"{attention}.{field}", spec.head_dim) for field in head_norms},
     }
+
+
+def projections(spec: Spec) -> list[ProjectionSource]:
+    sources = (source for index in range(len(spec.windows)) for source in layer(spec, index).values())
+    return [*(source for source in sources if isinstance(source, ProjectionSource)), head(spec)]
