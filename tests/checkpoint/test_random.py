@@ -1,0 +1,40 @@
+"""`random_checkpoint`."""
+
+import pytest
+import torch
+
+from samebits.checkpoint import random_checkpoint
+from tests.support.asserts import assert_same_bits
+from tests.support.checkpoints import CPU, TOKENS, our_logits, tiny_config
+from tests.support.fp8_checkpoints import FORMATS
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("options", "arguments"),
+    [
+        ({}, {"dtype": torch.float16}),
+        ({}, {"quantize": "fp8"}),
+        ({"quantization_config": FORMATS["fine-grained"].config}, {}),
+        ({"quantization_config": FORMATS["modelopt"].config}, {}),
+    ],
+    ids=["float16", "quantize", "fine-grained", "modelopt"],
+)
+def test_logits_keep_their_size_through_32_layers(device, options, arguments):
+    checkpoint = random_checkpoint(tiny_config("qwen2", num_hidden_layers=32, **options), device, **arguments)
+    assert 0.5 < our_logits(checkpoint, TOKENS[:4]).std() < 2
+
+
+def test_seeded_apart_from_the_global_generator():
+    state = torch.get_rng_state()
+    first, second = (random_checkpoint(tiny_config(), CPU) for _ in range(2))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert_same_bits(first.weights.layers[1].down.weight, second.weights.layers[1].down.weight)
+    assert not torch.equal(first.weights.layers[0].down.weight, first.weights.layers[1].down.weight)
+
+
+def test_follows_the_config():
+    checkpoint = random_checkpoint(tiny_config(tie_word_embeddings=True, torch_dtype="float16"), CPU)
+    assert checkpoint.weights.head.weight is checkpoint.weights.embedding
+    assert checkpoint.weights.embedding.dtype == torch.float16
+    assert (checkpoint.tokenizer, checkpoint.stop_tokens) == (None, frozenset())
