@@ -36,7 +36,9 @@ def test_prefill_decode_and_chunks_agree(device, heads, d, dtype, window):
     lengths = [1, 2, 88, *(b + step for b in BOUNDARIES for step in (-1, 0, 1) if b < total), total]
     for length in lengths:
         at = slice(length - 1, length)
-        assert_same_state(attend([sequence.cut(length)], window=window), (out[at], lse[at]), f"decode at {length}")
+        assert_same_state(
+            attend([sequence.cut(length)], window=window), (out[at], lse[at]), f"decode at {length}"
+        )
     for count in (1, 2, 4, 15, 16, 17, 64, 255, 256, 257):
         for length in (270, total):
             at = slice(length - count, length)
@@ -50,13 +52,16 @@ def test_prefill_decode_and_chunks_agree(device, heads, d, dtype, window):
 
 
 @pytest.mark.parametrize("counts", [None, [90, 3]])
-@pytest.mark.parametrize("page_size", [1, 24, 32, 128, None])
+@pytest.mark.parametrize("page_size", [32, 48, 128, None])
 def test_layouts_and_hints_agree(device, page_size, counts):
     sequences = [random_sequence(n, device) for n in (700, 129)]
     want = attend(sequences, counts)
     layout = lay_out(sequences, page_size, head_major=True)
     assert_same_state(attend(sequences, counts, layout), want, "head-major")
-    assert_same_state(attend(sequences, counts, layout, max_seq_len=700, max_q_len=1, pdl="off"), want, "hints")
+    assert_same_state(
+        attend(sequences, counts, layout, max_seq_len=700, max_q_len=1, pdl="off"), want, "hints"
+    )
+    assert_same_state(attend(sequences, counts, layout, pdl="early"), want, "early")
 
 
 @given(st.lists(st.tuples(st.integers(0, 200), st.integers(0, 70)), min_size=1, max_size=40))

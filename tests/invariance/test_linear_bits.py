@@ -55,7 +55,11 @@ def test_every_epilogue(device, form, x_scale, epilogue):
 
     def call(rows):
         options = {
-            "gated": {"activation": "swiglu", "residual": residual[rows, : n // 2], "out_dtype": torch.float32},
+            "gated": {
+                "activation": "swiglu",
+                "residual": residual[rows, : n // 2],
+                "out_dtype": torch.float32,
+            },
             "warm": {"temperature": sb.Temperature(positions[rows], 50), "out_dtype": torch.float32},
             "to fp8": {"activation": "geglu", "out_scale": 0.05, "out_dtype": FP8},
         }[epilogue]

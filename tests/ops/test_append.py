@@ -19,7 +19,9 @@ def turned(x, positions, rope):
     half = rope.table.shape[1] // 2
     real = torch.arange(half) if rope.style == "neox" else torch.arange(half) * 2
     imaginary = real + (half if rope.style == "neox" else 1)
-    z = torch.complex(x[..., real], x[..., imaginary]) * torch.complex(*rope.table[positions, None].double().chunk(2, -1))
+    z = torch.complex(x[..., real], x[..., imaginary]) * torch.complex(
+        *rope.table[positions, None].double().chunk(2, -1)
+    )
     x[..., real], x[..., imaginary] = z.real, z.imag
     return x
 
@@ -57,13 +59,39 @@ def test_rope(device, style, d, width, normed):
         torch.testing.assert_close(got.double(), turned(x, lengths - 1, rope), rtol=2**-8, atol=1e-6)
 
 
+@pytest.mark.parametrize("pdl", ["safe", "early"])
+@pytest.mark.parametrize(
+    ("counts", "style", "hint"),
+    [
+        (None, "neox", None),
+        ([3, 0, 8], "gptj", 8),
+        pytest.param([70, 2, 1], None, 1, marks=pytest.mark.large),
+        ([70, 2, 1], "neox", 70),
+    ],
+)
+def test_fused_input_equals_append_then_attend(device, counts, style, hint, pdl):
+    sequences = [random_sequence(n, device) for n in (130, 2, 65)]
+    norms = [random_norm(64, device) for _ in range(2)] if style == "gptj" else []
+    rope = style and sb.Rope(table(32, 130, device), style, *norms)
+    q, k, v = torch.randn(sum(counts or [1] * 3), 12, 64, device=device).to(BF16).split([8, 2, 2], 1)
+    apart = {**lay_out(sequences), "q_starts": counts and ints([0, *counts], device).cumsum(0)}
+    fused = {**apart, "k_cache": apart["k_cache"].clone(), "v_cache": apart["v_cache"].clone()}
+    want = sb.attention(sb.append_kv(k, v, q=q, rope=rope, **apart), **apart, out_dtype=torch.float32)
+    got = sb.attention(q, new_kv=(k, v), rope=rope, **fused, out_dtype=torch.float32, max_q_len=hint, pdl=pdl)
+    assert_same_bits(got, want)
+    assert_same_bits(fused["k_cache"], apart["k_cache"])
+    assert_same_bits(fused["v_cache"], apart["v_cache"])
+
+
 def test_partial_rope_at_a_far_position(device):
     x = torch.zeros(1, 1, 128, device=device, dtype=torch.float16)
     x[..., [0, 100]] = 1
     cache = x.new_zeros(2, 16, 1, 128)
     pages = torch.zeros(1, 8192, dtype=torch.int32, device=device)
     rope = sb.Rope(table(64, 131072, device))
-    y = sb.append_kv(x, x, cache[:1], cache[1:], ints([131072], device), q=x, page_table=pages, rope=rope)[0, 0]
+    y = sb.append_kv(x, x, cache[:1], cache[1:], ints([131072], device), q=x, page_table=pages, rope=rope)[
+        0, 0
+    ]
     assert_near(y[[0, 32, 100]], [-0.817983, -0.575242, 1], 2**-12)
     assert y.count_nonzero() == 3
     assert_same_bits(cache[0, 15, 0], y)

@@ -14,7 +14,9 @@ def check_against_sdpa(sequences, counts, layout=None, **options):
     dtype = sequences[0].q.dtype
     out, lse = attend(sequences, counts, layout, out_dtype=dtype, **options)
     pairs = [(s, n) for s, n in zip(sequences, counts or [1] * len(sequences), strict=True) if n]
-    exact, exact_lse = map(torch.cat, zip(*(plain_attention(*p, torch.float64, **options) for p in pairs), strict=True))
+    exact, exact_lse = map(
+        torch.cat, zip(*(plain_attention(*p, torch.float64, **options) for p in pairs), strict=True)
+    )
     assert_as_accurate(out, torch.cat([plain_attention(*p, dtype, **options)[0] for p in pairs]), exact)
     assert_near(lse, exact_lse, 1e-5)
 
@@ -29,7 +31,8 @@ def test_as_accurate_as_sdpa(device, page_size, counts, dtype):
 
 @pytest.mark.parametrize("counts", [None, [40, 2]])
 @pytest.mark.parametrize(
-    ("heads", "d", "dv"), [((28, 4), 48, 48), ((9, 3), 80, 80), ((71, 1), 96, 96), ((2, 2), 224, 224), ((4, 1), 256, 16)]
+    ("heads", "d", "dv"),
+    [((28, 4), 48, 48), ((9, 3), 80, 80), ((71, 1), 96, 96), ((2, 2), 224, 224), ((4, 1), 256, 16)],
 )
 def test_odd_heads_cut_from_a_buffer_of_nan(device, heads, d, dv, counts):
     sequences = [random_sequence(n, device, heads, d, dv) for n in (90, 17)]
@@ -63,7 +66,9 @@ def test_padding_rows(device):
 def test_no_sequences(device):
     cache = torch.empty(3, 16, 1, 16, device=device, dtype=BF16)
     table = torch.empty(0, 2, dtype=torch.int32, device=device)
-    out, lse = sb.attention(cache.new_empty(0, 2, 16), cache, cache, table[:, 0], page_table=table, return_lse=True)
+    out, lse = sb.attention(
+        cache.new_empty(0, 2, 16), cache, cache, table[:, 0], page_table=table, return_lse=True
+    )
     assert (out.shape, lse.shape) == ((0, 2, 16), (0, 2))
 
 
@@ -110,7 +115,11 @@ def test_strided_arguments_keep_the_bits(device):
     layout["seq_lens"] = layout["seq_lens"].repeat_interleave(2)[::2]
     for offset in (0, 1):
         packed = torch.full((4, 48 * 128 + 16), torch.nan, device=device, dtype=BF16)
-        q = packed[:, offset : offset + 4096].unflatten(1, (32, 128)).copy_(torch.stack([s.q[-1] for s in sequences]))
+        q = (
+            packed[:, offset : offset + 4096]
+            .unflatten(1, (32, 128))
+            .copy_(torch.stack([s.q[-1] for s in sequences]))
+        )
         out = torch.empty(32, 4, 256, device=device).transpose(0, 1)[..., ::2]
         assert_same_bits(sb.attention(q, **layout, out=out), want)
 
@@ -118,7 +127,12 @@ def test_strided_arguments_keep_the_bits(device):
 @pytest.mark.parametrize("counts", [None, [40, 40, 40]])
 @pytest.mark.parametrize(
     ("name", "at", "value"),
-    [("page_table", (1, 4), -1), ("page_table", (1, 0), 2**31 - 1), ("seq_lens", 1, -3), ("seq_lens", 1, 2**31 - 1)],
+    [
+        ("page_table", (1, 4), -1),
+        ("page_table", (1, 0), 2**31 - 1),
+        ("seq_lens", 1, -3),
+        ("seq_lens", 1, 2**31 - 1),
+    ],
 )
 def test_a_value_out_of_range_spoils_only_its_own_row(device, on_kernels, name, at, value, counts):
     sequences = [random_sequence(100, device) for _ in range(3)]

@@ -28,7 +28,14 @@ def test_as_accurate_as_torch(device, m, n, k, dtype):
 
 @pytest.mark.parametrize(
     ("m", "n", "k"),
-    [(2, 15, 32), pytest.param(1, 2880, 2880, marks=pytest.mark.large), (3, 129, 257), (1, 1, 1), (0, 8, 8), (40, 9, 1030)],
+    [
+        (2, 15, 32),
+        pytest.param(1, 2880, 2880, marks=pytest.mark.large),
+        (3, 129, 257),
+        (1, 1, 1),
+        (0, 8, 8),
+        (40, 9, 1030),
+    ],
 )
 def test_edge_tiles_leave_their_surroundings_alone(device, m, n, k):
     def inside(rows, columns, dtype):
@@ -54,7 +61,9 @@ def test_epilogue(device, activation, m):
     residual = torch.randn_like(exact).to(BF16)
     got = sb.linear(x, weight, bias, activation=activation, residual=residual, out_dtype=F32)
     assert_near(got, exact + residual.double(), 1e-5)
-    assert_same_bits(sb.linear(x, weight, bias, activation=activation, residual=residual, out=residual), got.to(BF16))
+    assert_same_bits(
+        sb.linear(x, weight, bias, activation=activation, residual=residual, out=residual), got.to(BF16)
+    )
 
 
 @pytest.mark.parametrize("m", [1, 7, 20])
@@ -68,7 +77,10 @@ def test_fused_norm_equals_norm_then_linear(device, m, k):
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_llama4_temperature(device, dtype):
-    x, weight = torch.ones(4, 32, device=device, dtype=BF16), torch.ones(24, 32, device=device, dtype=BF16) / 32
+    x, weight = (
+        torch.ones(4, 32, device=device, dtype=BF16),
+        torch.ones(24, 32, device=device, dtype=BF16) / 32,
+    )
     positions = torch.tensor([0, 8190, 8191, 131071], dtype=dtype, device=device)
     got = sb.linear(x, weight, temperature=sb.Temperature(positions, 20), out_dtype=F32)
     assert_near(got[:, :20], [[t] * 20 for t in (1, 1, 1.0693147, 1.2833213)], 2e-7)
@@ -81,7 +93,12 @@ def test_leading_dimensions_and_views(device):
     weight, _ = random_weight("plain", 24, 64, device)
     x = torch.randn(3, 4, 129, device=device).to(BF16)
     residual = torch.randn(3, 4, 24, device=device)
-    for view in (x[..., :64], x[..., 1:65], x[..., :128:2], x.transpose(0, 1).contiguous().transpose(0, 1)[..., :64]):
+    for view in (
+        x[..., :64],
+        x[..., 1:65],
+        x[..., :128:2],
+        x.transpose(0, 1).contiguous().transpose(0, 1)[..., :64],
+    ):
         want = sb.linear(view.reshape(12, 64).clone(), weight, residual=residual.view(12, 24), out_dtype=F32)
         out = torch.empty(4, 3, 24, device=device).transpose(0, 1)
         assert_same_bits(sb.linear(view, weight, residual=residual, out_dtype=F32), want.view(3, 4, 24))

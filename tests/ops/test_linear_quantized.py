@@ -37,7 +37,11 @@ def test_other_blocks(device, block):
     x = torch.randn(3, 1100, device=device).to(BF16)
     weight, real = random_weight("fp8-block", 120, 1100, device, block=block)
     assert_near(sb.linear(x, weight, out_dtype=F32), x.double() @ real.T, 1e-5)
-    assert_near(sb.linear(x, weight, x_scale="group", out_dtype=F32), dequantized(*sb.quantize(x, "group")) @ real.T, 5e-4)
+    assert_near(
+        sb.linear(x, weight, x_scale="group", out_dtype=F32),
+        dequantized(*sb.quantize(x, "group")) @ real.T,
+        5e-4,
+    )
 
 
 @pytest.mark.parametrize("x_scale", [None, "token"])
@@ -45,7 +49,9 @@ def test_other_blocks(device, block):
 def test_weights_stored_k_by_n(device, form, x_scale):
     x = torch.randn(5, 1280, device=device).to(BF16)
     weight, _ = random_weight(form, 144, 1280, device)
-    got, want = (sb.linear(x, w, x_scale=x_scale, out_dtype=F32) for w in (transposed_storage(weight), weight))
+    got, want = (
+        sb.linear(x, w, x_scale=x_scale, out_dtype=F32) for w in (transposed_storage(weight), weight)
+    )
     assert_same_bits(got, want)
 
 
@@ -53,7 +59,7 @@ def test_weights_stored_k_by_n(device, form, x_scale):
 def test_swiglu_to_fp8(device, form):
     x = torch.randn(3, 256, device=device).to(BF16)
     weight, real = random_weight(form, 400, 256, device)
-    scale = torch.tensor(0.004, device=device)
+    scale = torch.tensor(0.001, device=device)
     wide = sb.linear(x, weight, x_scale="token", activation="swiglu", out_dtype=F32)
     gate, up = (dequantized(*sb.quantize(x)) @ real.T).chunk(2, -1)
     assert_near(wide, F.silu(gate) * up, 1e-3)
@@ -101,9 +107,13 @@ def test_as_accurate_as_scaled_mm(m, n, k):
     assert_as_accurate(sb.linear(x, weight, x_scale=x_scale), peer, dequantized(x, x_scale) @ real.T)
 
 
-@pytest.mark.parametrize(("shape", "block"), [((256,), None), ((1, 256), None), ((2, 2), None), ((2, 3), (128, 128))])
+@pytest.mark.parametrize(
+    ("shape", "block"), [((256,), None), ((1, 256), None), ((2, 2), None), ((2, 3), (128, 128))]
+)
 def test_a_misshapen_weight_scale_gives_the_shapes_accepted(shape, block):
-    accepted = r"\[\] \(per tensor\) or \[256, 1\] \(per row\) with no block, or \[2, 2\] with block=\(128, 128\)"
+    accepted = (
+        r"\[\] \(per tensor\) or \[256, 1\] \(per row\) with no block, or \[2, 2\] with block=\(128, 128\)"
+    )
     with pytest.raises(ValueError, match=accepted):
         sb.Fp8Weight(torch.zeros(256, 256).to(FP8), torch.ones(shape), block)
 

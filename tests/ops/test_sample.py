@@ -9,7 +9,14 @@ from samebits.kernels.noise import gumbel_of_bits
 from samebits.reference import sample as reference
 from tests.support.asserts import assert_near, assert_same_bits
 
-FILTERS = [{}, {"top_k": 5}, {"top_k": 300}, {"top_p": 0.3}, {"min_p": 0.2}, {"top_k": 40, "top_p": 0.6, "min_p": 0.02}]
+FILTERS = [
+    {},
+    {"top_k": 5},
+    {"top_k": 300},
+    {"top_p": 0.3},
+    {"min_p": 0.2},
+    {"top_k": 40, "top_p": 0.6, "min_p": 0.02},
+]
 
 
 def filtered(logits, temperature, top_k=None, top_p=None, min_p=None):
@@ -40,9 +47,16 @@ def test_picks_the_noisy_maximum_of_what_transformers_keeps(device, filters, voc
     logits = torch.randn(6, vocabulary, device=device) * 2 - 5
     seeds = [0, 1, -1, 2**63 - 1, 12345, 2**40]
     tokens, _ = sb.sample(
-        logits, temperature=0.8, seed=torch.tensor(seeds, device=device), sample_index=2, position=77, **filters
+        logits,
+        temperature=0.8,
+        seed=torch.tensor(seeds, device=device),
+        sample_index=2,
+        position=77,
+        **filters,
     )
-    noise = torch.stack([reference.gumbel_of_bits(reference.philox(seed, 2, 77, vocabulary)) for seed in seeds])
+    noise = torch.stack(
+        [reference.gumbel_of_bits(reference.philox(seed, 2, 77, vocabulary)) for seed in seeds]
+    )
     assert tokens.tolist() == (filtered(logits.cpu(), 0.8, **filters) + noise).argmax(1).tolist()
 
 
@@ -73,7 +87,9 @@ def test_a_row_draws_the_same_beside_any_others(device):
     assert 0 <= tokens[4] < 3000
     assert logprobs[4].isnan()
     for row in range(4):
-        alone = sb.sample(logits[row : row + 1], **{name: values[row].item() for name, values in settings.items()})
+        alone = sb.sample(
+            logits[row : row + 1], **{name: values[row].item() for name, values in settings.items()}
+        )
         assert alone[0] == tokens[row]
         assert_same_bits(alone[1], logprobs[row : row + 1])
 

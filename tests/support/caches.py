@@ -57,7 +57,11 @@ def lay_out(sequences, page_size=16, head_major=False, fill=torch.nan):
             data[pages[position // size], position % size] = getattr(sequence, name)
         return data
 
-    layout = {"k_cache": cache("k"), "v_cache": cache("v"), "seq_lens": ints(list(map(len, sequences)), device)}
+    layout = {
+        "k_cache": cache("k"),
+        "v_cache": cache("v"),
+        "seq_lens": ints(list(map(len, sequences)), device),
+    }
     if page_size:
         unused = torch.arange(width, device=device) * size >= layout["seq_lens"][:, None]
         layout["page_table"] = table.masked_fill(unused, -1).int()
@@ -78,7 +82,9 @@ def plain_attention(sequence, count, dtype, window=None, causal=True, scale=None
     length, group = len(sequence), sequence.q.shape[1] // sequence.k.shape[1]
     q = sequence.q[length - count :].transpose(0, 1).to(dtype)
     k, v = (t.repeat_interleave(group, 1).transpose(0, 1).to(dtype) for t in (sequence.k, sequence.v))
-    back = torch.arange(length - count, length, device=q.device)[:, None] - torch.arange(length, device=q.device)
+    back = torch.arange(length - count, length, device=q.device)[:, None] - torch.arange(
+        length, device=q.device
+    )
     seen = ((back >= 0) | (not causal)) & (back < (window or length))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     # The peer is a fused SDPA, which the CPU offers only when Dv = D.

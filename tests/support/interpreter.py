@@ -24,11 +24,17 @@ def install():
     cast, dot, binary, reduce = builder.cast_impl, builder.create_dot, builder.binary_op, reduction.apply_impl
 
     def cast_bf16(self, source, dtype):
-        return _as_bf16(_widened(source).data) if dtype.scalar == tl.bfloat16 else cast(self, _widened(source), dtype)
+        return (
+            _as_bf16(_widened(source).data)
+            if dtype.scalar == tl.bfloat16
+            else cast(self, _widened(source), dtype)
+        )
 
     def binary_bf16(self, a, b, op):
         result = binary(self, _widened(a), _widened(b), op)
-        return _as_bf16(result.data) if a.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+        return (
+            _as_bf16(result.data) if a.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+        )
 
     def reduce_largest(self, inputs):
         return self.min_max(inputs[0], np.max) if self.combine_fn == larger else reduce(self, inputs)
@@ -43,8 +49,8 @@ def install():
     reduction.apply_impl = reduce_largest
 
 
-def start(launch, pointers):
+def start(launch, pointers, *last):
     """Stands in for `Launch.start`. The interpreter takes no float by value, so each becomes a tensor."""
     pointers = pointers._make(torch.tensor(p) if isinstance(p, float) else p for p in pointers)
     with np.errstate(all="ignore"):
-        launch.kernel[launch.grid](pointers, *launch.constants)
+        launch.kernel[launch.grid](pointers, *launch.constants, *last)

@@ -23,8 +23,10 @@ def compiling_for(arch):
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
 
-    def start(launch, pointers):
-        kernel = launch.kernel.run(pointers, *launch.constants, grid=launch.grid, warmup=True, **launch.options)
+    def start(launch, pointers, *last):
+        kernel = launch.kernel.run(
+            pointers, *launch.constants, *last, grid=launch.grid, warmup=True, **launch.options
+        )
         assert kernel.metadata.shared <= SHARED_BYTES[arch], launch.constants
         compiled.append(kernel)
 

@@ -16,13 +16,27 @@ import triton
 import triton.language as tl
 
 from samebits.kernels import pdl
-from samebits.kernels.cache import BATCH_SIZES, Batch, exists, load_pages, locate, slot
+from samebits.kernels.append import load_queries, store_new
+from samebits.kernels.cache import (
+    BATCH_SIZES,
+    Batch,
+    CacheConfig,
+    exists,
+    head_start,
+    load_heads,
+    load_pages,
+    locate,
+    slot,
+    store_heads,
+)
 from samebits.kernels.formats import narrow
 from samebits.kernels.reductions import exponent_base, larger, largest, unit_sum
 from samebits.kernels.softmax_state import TILE, empty, fold, resolve, segment_of, segment_start
 
 # States that the merge has in flight at once.
 MERGE_RUN = tl.constexpr(24)
+# New tokens that a fused input stores at a time.
+NEW_ROWS = tl.constexpr(8)
 # A stored state is its acc, then top and mass, padded to 16 bytes.
 STATE_EXTRA = tl.constexpr(4)
 
@@ -34,29 +48,33 @@ class AttentionArgs(NamedTuple):
     seq_lens: Any
     page_table: Any
     q_starts: Any
+    k: Any  # k to k_weight: the fused input, as in AppendArgs
+    v: Any
+    table: Any
+    q_weight: Any
+    k_weight: Any
     out: Any
     lse: Any
     states: Any  # [T, Hq, segments, Dv + STATE_EXTRA], if the keys are shared out
 
 
 @dataclass(frozen=True)
-class AttentionConfig:
-    kv_heads: int
+class AttentionConfig(CacheConfig):
     group: int
-    d: int
-    dv: int
-    page_size: int  # 0 for a contiguous cache
+    run: int  # keys in a row that are sure to share a page, at most a tile
     scale: float  # to base-2 scores
     causal: bool
     window: int | None
     block_m: int
     keys_as_rows: bool  # transpose the dots, putting the few queries on the side that can be 8 wide
     prefetch: bool
-    pdl: bool
+    early: bool  # the lengths, table and starts may be read ahead of the PDL wait
 
 
 @triton.jit
-def _visible(row: tl.tensor, count: tl.tensor, length: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _visible(
+    row: tl.tensor, count: tl.tensor, length: tl.tensor, c: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The keys from `low` up to, but without, `high` that a row of a sequence sees."""
     after = tl.maximum(length - count + tl.minimum(row // c.group + 1, count), 0)
     low = tl.maximum(after - c.window, 0) if c.window is not None else after * 0
@@ -79,13 +97,13 @@ def _share(low: tl.tensor, high: tl.tensor, splits: tl.tensor) -> tuple[tl.tenso
 @triton.jit
 def _prefetch(p: tl.tuple, s: tl.tuple, b: tl.tuple, splits: tl.tensor, c: tl.constexpr) -> None:
     """Ask L2 for this block's first keys and values. What is read here may be stale: it is only a hint."""
-    head = tl.program_id(0) % c.kv_heads
-    sequence, _, count, length, row = locate(p, s, b, tl.program_id(0) // c.kv_heads, c.block_m, c.group, True)
+    head, tile = tl.program_id(0) % c.kv_heads, tl.program_id(0) // c.kv_heads
+    sequence, _, count, length, row = locate(p, s, b, tile, c.block_m, c.group, not c.early)
     low, high = _visible(row, count, length, c)
     begin, end = _share(low, high, splits)
     lane = tl.arange(0, 2 * TILE)
     position = begin * TILE + lane // 2
-    page = load_pages(p, s, b, sequence, position, (position < high) & (begin < end), True, c)
+    page = load_pages(p, s, b, sequence, position, (position < high) & (begin < end), not c.early, c)
     keys = slot(p.k_cache, s.k_cache, page, position, head, c)
     values = slot(p.v_cache, s.v_cache, page, position, head, c)
     is_key = lane % 2 == 0
@@ -93,13 +111,45 @@ def _prefetch(p: tl.tuple, s: tl.tuple, b: tl.tuple, splits: tl.tensor, c: tl.co
 
 
 @triton.jit
-def _load_heads(starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr) -> tl.tensor:
-    """[R, width padded to a power of two] from each row's start, zero where not `live`."""
-    column = tl.arange(0, triton.next_power_of_2(width))[None, :]
-    mask = live[:, None]
-    if width != column.shape[1]:
-        mask &= column < width
-    return tl.load(starts[:, None] + column.to(tl.int64) * stride, mask, 0.0)
+def _tile_pages(
+    p: tl.tuple,
+    s: tl.tuple,
+    b: tl.tuple,
+    sequence: tl.tensor,
+    step: tl.tensor,
+    high: tl.tensor,
+    c: tl.constexpr,
+) -> tl.tuple:
+    """The page of each run of a tile's keys. As scalars they cost a fraction of a lookup for each key."""
+    pages: tl.tuple = ()
+    for run in tl.static_range(TILE // c.run):
+        key = step * TILE + run * c.run
+        pages += (load_pages(p, s, b, sequence, key, key < high, False, c),)
+    return pages
+
+
+@triton.jit
+def _load_tile(
+    cache: tl.tensor,
+    strides: tl.tuple,
+    b: tl.tuple,
+    pages: tl.tuple,
+    step: tl.tensor,
+    head: tl.tensor,
+    wanted: tl.tensor,
+    width: tl.constexpr,
+    c: tl.constexpr,
+) -> tl.tensor:
+    """A tile of keys or values, zero where not `wanted` or where the page does not exist."""
+    lane = tl.arange(0, TILE)
+    starts, found = slot(cache, strides, pages[0], step * TILE, head, c), exists(pages[0], b)
+    for run in tl.static_range(1, TILE // c.run):
+        inside = lane // c.run == run
+        starts = tl.where(
+            inside, slot(cache, strides, pages[run], step * TILE + run * c.run, head, c), starts
+        )
+        found = tl.where(inside, exists(pages[run], b), found)
+    return load_heads(starts + (lane % c.run).to(tl.int64) * strides[1], strides[3], wanted & found, width)
 
 
 @triton.jit
@@ -118,7 +168,9 @@ def _take_in(state: tl.tuple, scores: tl.tensor, values: tl.tensor, c: tl.conste
     weights = tl.exp2(scores - base[:, None])
     kept = tl.exp2(state[0] - base)
     mass = tl.fma(state[1], kept, unit_sum(weights))
-    return top, mass, _dot(weights.to(values.dtype), values, state[2] * kept[:, None], c)
+    acc = _dot(weights.to(values.dtype), values, state[2] * kept[:, None], c)
+    # A use of acc outside any branch, free once compiled: Triton 3.6 does not wait for a dot inside one.
+    return top, mass, tl.fma(acc, 1.0, -0.0)
 
 
 @triton.jit
@@ -131,8 +183,7 @@ def _state_at(
 
 @triton.jit
 def _store_state(at: tl.tensor, state: tl.tuple, live: tl.tensor, c: tl.constexpr) -> None:
-    column = tl.arange(0, state[2].shape[1])[None, :]
-    tl.store(at[:, None] + column, state[2], live[:, None] & (column < c.dv))
+    store_heads(at, 1, state[2], live, c.dv)
     tl.store(at + c.dv, state[0], live)
     tl.store(at + c.dv + 1, state[1], live)
 
@@ -140,7 +191,7 @@ def _store_state(at: tl.tensor, state: tl.tuple, live: tl.tensor, c: tl.constexp
 @triton.jit
 def _load_state(at: tl.tensor, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
     top, mass = tl.load(at + c.dv, live, float("-inf")), tl.load(at + c.dv + 1, live, 0.0)
-    return top, mass, _load_heads(at, 1, live, c.dv)
+    return top, mass, load_heads(at, 1, live, c.dv)
 
 
 @triton.jit
@@ -177,12 +228,11 @@ def _finish(
 ) -> None:
     poison = tl.where(broken, float("nan"), 0.0)
     out, lse = resolve((state[0], state[1] + poison, state[2]))
-    token = token.to(tl.int64)
-    column = tl.arange(0, out.shape[1])[None, :]
-    at = (token * s.out[0] + head.to(tl.int64) * s.out[1])[:, None] + column.to(tl.int64) * s.out[2]
-    tl.store(p.out + at, narrow(out, p.out.dtype.element_ty), live[:, None] & (column < c.dv))
+    store_heads(
+        head_start(p.out, s.out, token, head), s.out[2], narrow(out, p.out.dtype.element_ty), live, c.dv
+    )
     if p.lse is not None:
-        tl.store(p.lse + token * (c.kv_heads * c.group) + head, lse, live)
+        tl.store(p.lse + token.to(tl.int64) * (c.kv_heads * c.group) + head, lse, live)
 
 
 @triton.jit(do_not_specialize=[*BATCH_SIZES, "segments", "splits"])
@@ -199,10 +249,11 @@ def attention_kernel(
     c: tl.constexpr,
 ) -> None:
     b = Batch(tokens, sequences, pages, capacity, table_stride)
-    pdl.release(True, c)
+    pdl.release(c)
     if c.prefetch:
         _prefetch(p, s, b, splits, c)
-    pdl.wait(c)
+    if not c.early:
+        pdl.wait(c)
 
     kv_head = tl.program_id(0) % c.kv_heads
     tile = tl.program_id(0) // c.kv_heads
@@ -210,28 +261,41 @@ def attention_kernel(
         # A sequence's last queries have the most keys, so they go first.
         tile = tl.num_programs(0) // c.kv_heads - 1 - tile
     sequence, first, count, length, first_row = locate(p, s, b, tile, c.block_m, c.group, False)
-    if first_row >= count * c.group:
-        return
     row = first_row + tl.arange(0, c.block_m)
     live = row < count * c.group
     token, head = first + row // c.group, kv_head * c.group + row % c.group
-    q = _load_heads(p.q + token.to(tl.int64) * s.q[0] + head.to(tl.int64) * s.q[1], s.q[2], live, c.d)
-
     row_low, row_high = _visible(row, count, length, c)
     low, all_high = _visible(first_row, count, length, c)
     all_low, high = _visible(first_row + c.block_m - 1, count, length, c)
     begin, end = _share(low, high, splits)
+    # Pages are read a step ahead, which leaves the pipeline's full depth to the keys and values.
+    tile_pages = _tile_pages(p, s, b, sequence, begin, high, c)
+    if c.early:
+        pdl.wait(c)
+    if (first_row >= count * c.group) | ((begin >= end) & (p.states is not None)):
+        return
+
+    cached = length - count
+    q = load_queries(p, s, token, head, cached + row // c.group, live, c)
+    if p.k is not None:
+        # A block stores every new token that it will read. Where blocks overlap they store the same bits.
+        last = tl.minimum(high, end * TILE)
+        for start in range(tl.maximum(cached, begin * TILE), last, NEW_ROWS):
+            position = start + tl.arange(0, NEW_ROWS)
+            store_new(p, s, b, sequence, first + position - cached, kv_head, position, position < last, c)
+        tl.debug_barrier()
+
     width: tl.constexpr = triton.next_power_of_2(c.dv)
     state = empty(c.block_m, width)
     total = empty(c.block_m, width)
-    # Pages are read a step ahead, which leaves the pipeline's full depth to the keys and values.
-    key = begin * TILE + tl.arange(0, TILE)
-    page = load_pages(p, s, b, sequence, key, (key >= low) & (key < high), False, c)
     for step in tl.range(begin, end):
         key = step * TILE + tl.arange(0, TILE)
-        keys = _load_heads(slot(p.k_cache, s.k_cache, page, key, kv_head, c), s.k_cache[3], exists(page, b), c.d)
-        values = _load_heads(slot(p.v_cache, s.v_cache, page, key, kv_head, c), s.v_cache[3], exists(page, b), c.dv)
-        page = load_pages(p, s, b, sequence, key + TILE, key + TILE < high, False, c)
+        wanted = tl.arange(0, TILE) < high - step * TILE
+        if c.window is not None:
+            wanted &= key >= low
+        keys = _load_tile(p.k_cache, s.k_cache, b, tile_pages, step, kv_head, wanted, c.d, c)
+        values = _load_tile(p.v_cache, s.v_cache, b, tile_pages, step, kv_head, wanted, c.dv, c)
+        tile_pages = _tile_pages(p, s, b, sequence, step + 1, high, c)
 
         scores = _dot(q, keys.T, tl.full([c.block_m, TILE], 0.0, tl.float32), c) * c.scale
         if c.keys_as_rows or (step * TILE < all_low) | (step * TILE + TILE > all_high):
@@ -245,7 +309,8 @@ def attention_kernel(
                 total = fold(total, state)
             else:
                 _store_state(_state_at(p, token, head, segment_of(step), segments, c), state, live, c)
-            state = empty(c.block_m, width)
+            # With top at -inf, the next tile multiplies the old mass and acc by zero.
+            state = (tl.full([c.block_m], float("-inf"), tl.float32), state[1], state[2])
     if p.states is None:
         _finish(p, s, total, token, head, live, _is_broken(p, s, b, sequence, length, low, high, c), c)
 
@@ -264,24 +329,26 @@ def merge_kernel(
 ) -> None:
     """Fold the stored segment states of one token and head."""
     b = Batch(tokens, sequences, pages, capacity, table_stride)
-    pdl.release(True, c)
-    pdl.wait(c)
+    pdl.release(c)
+    if not c.early:
+        pdl.wait(c)
     heads: tl.constexpr = c.kv_heads * c.group
     sequence, first, count, length, index = locate(p, s, b, tl.program_id(0) // heads, 1, 1, False)
-    if index >= count:
-        return
     one = tl.arange(0, 1)
     token, head = first + index + one, tl.program_id(0) % heads + one
     low, high = _visible(index * c.group, count, length, c)
     last = tl.where(high > low, segment_of((high - 1) // TILE), -1)
+    broken = _is_broken(p, s, b, sequence, length, low, high, c)
+    if c.early:
+        pdl.wait(c)
+    if index >= count:
+        return
     total = empty(1, triton.next_power_of_2(c.dv))
     for start in range(segment_of(low // TILE), last + 1, MERGE_RUN):
         at = _state_at(p, token, head, start, segments, c)
         run: tl.tuple = ()
         for i in tl.static_range(MERGE_RUN):
             run += (_load_state(at + i * (c.dv + STATE_EXTRA), start + i + one <= last, c),)
-        # Without this, ptxas saves registers by waiting for each load before it issues the next few.
-        tl.debug_barrier()
         for i in tl.static_range(MERGE_RUN):
             total = fold(total, run[i])
-    _finish(p, s, total, token, head, one == 0, _is_broken(p, s, b, sequence, length, low, high, c), c)
+    _finish(p, s, total, token, head, one == 0, broken, c)

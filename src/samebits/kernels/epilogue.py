@@ -38,7 +38,9 @@ def _output_tile(
 
 
 @triton.jit
-def load_terms(p: tl.tuple, s: tl.tuple, tile: tl.tensor, m: tl.tensor, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
+def load_terms(
+    p: tl.tuple, s: tl.tuple, tile: tl.tensor, m: tl.tensor, live: tl.tensor, c: tl.constexpr
+) -> tl.tuple:
     """The epilogue's operands, 0 for those not in use. Small tiles fetch them ahead of the main loop."""
     n, exists = weight_rows(tile, tl.arange(0, c.block_n), c)
     weight_scale, bias, position, residual, out_scale = 0, 0, 0, 0, 0

@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
@@ -13,17 +13,10 @@ def wait(c: tl.constexpr) -> None:
 
 
 @triton.jit
-def release(now: tl.tensor, c: tl.constexpr) -> None:
-    """If `now`, let the next kernel start and run as far as its `wait`."""
+def release(c: tl.constexpr) -> None:
+    """Let the next kernel start, and run as far as its `wait`."""
     if c.pdl:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents; mov.b32 $0, 0; }",
-            "=r,r",
-            [tl.cast(now, tl.int32)],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+        gdc_launch_dependents()
 
 
 @triton.jit

@@ -48,7 +48,13 @@ def normalize(x: tl.tensor, rstd: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_rows(
-    p: tl.tuple, s: tl.tuple, m: tl.tensor, k: tl.tensor, mask: tl.tensor, rstd: tl.tensor | None, c: tl.constexpr
+    p: tl.tuple,
+    s: tl.tuple,
+    m: tl.tensor,
+    k: tl.tensor,
+    mask: tl.tensor,
+    rstd: tl.tensor | None,
+    c: tl.constexpr,
 ) -> tl.tensor:
     """The tile of x at rows m [R] and columns k [R or 1, C], normalised if `rstd` [R] is given."""
     x = tl.load(p.x + m.to(tl.int64)[:, None] * s.x[0] + k.to(tl.int64) * s.x[1], mask, 0.0)
@@ -88,12 +94,6 @@ def row_scale(
 
 
 @triton.jit
-def group_scale(x: tl.tensor) -> tl.tensor:
-    """The FP8 scale of each row of [R, GROUP]."""
-    return scale_for(tl.max(tl.abs(x.to(tl.float32)), 1))
-
-
-@triton.jit
 def encode(x: tl.tensor, scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """[R, C] values as e4m3 under scales [R]."""
     return narrow(unscale(x.to(tl.float32), scale[:, None]), dtype)
@@ -109,7 +109,7 @@ def prefetch_norm(p: tl.tuple, s: tl.tuple, c: tl.constexpr) -> None:
 @triton.jit(do_not_specialize=["rows"])
 def rows_kernel(p: RowsArgs, s: tl.tuple, rows: tl.int32, c: tl.constexpr) -> None:
     """out [rows, K] = x, normalised and then quantised as `c` says. Found scales go to `x_scale`."""
-    pdl.release(True, c)
+    pdl.release(c)
     prefetch_norm(p, s, c)
     pdl.wait(c)
     m = tl.program_id(0).to(tl.int64) * c.block_m + tl.arange(0, c.block_m)
@@ -127,11 +127,13 @@ def rows_kernel(p: RowsArgs, s: tl.tuple, rows: tl.int32, c: tl.constexpr) -> No
         if c.quantize == "group":
             groups: tl.constexpr = c.block_k // GROUP
             x = tl.reshape(x, [c.block_m * groups, GROUP])
-            scales = group_scale(x)
+            scales = scale_for(tl.max(tl.abs(x.to(tl.float32)), 1))
             x = tl.reshape(encode(x, scales, p.out.dtype.element_ty), [c.block_m, c.block_k])
             g = start // GROUP + tl.arange(0, groups)[None, :]
             at = m[:, None] * s.x_scale[0] + g * s.x_scale[1]
-            tl.store(p.x_scale + at, tl.reshape(scales, [c.block_m, groups]), live[:, None] & (g * GROUP < c.k))
+            tl.store(
+                p.x_scale + at, tl.reshape(scales, [c.block_m, groups]), live[:, None] & (g * GROUP < c.k)
+            )
         elif c.quantize is not None:
             x = encode(x, scale, p.out.dtype.element_ty)
         tl.store(p.out + m[:, None] * s.out[0] + k.to(tl.int64) * s.out[1], x, mask)

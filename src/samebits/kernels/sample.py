@@ -40,6 +40,7 @@ class SampleArgs(NamedTuple):
     seed: Any
     sample_index: Any
     position: Any
+    tempered: Any
     given: Any  # tokens to score, in place of picking
     tokens: Any
     logprobs: Any
@@ -50,7 +51,6 @@ class SampleArgs(NamedTuple):
 class SampleConfig:
     vocabulary: int
     blocks: int
-    tempered: bool  # whether log-probabilities apply the temperature
     pdl: bool
 
 
@@ -66,7 +66,7 @@ class Row(NamedTuple):
 
 
 @triton.jit
-def _setting(values: tl.tensor | None, strides: tl.tuple | None, row: tl.tensor, default: tl.constexpr) -> tl.tensor:
+def _setting(values: tl.tensor | None, strides: tl.tuple, row: tl.tensor, default: tl.constexpr) -> tl.tensor:
     if values is None:
         return tl.full([], default, tl.float32 if isinstance(default, float) else tl.int32)
     else:
@@ -100,7 +100,9 @@ def _noisy(r: tl.tuple, token: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _winner(key: tl.tensor, token: tl.tensor, axis: tl.constexpr, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _winner(
+    key: tl.tensor, token: tl.tensor, axis: tl.constexpr, c: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The largest key along an axis, and the lowest token that has it."""
     best = tl.max(key, axis, keep_dims=True)
     return tl.max(best, axis), tl.min(tl.where(key == best, token, c.vocabulary - 1), axis)
@@ -108,7 +110,7 @@ def _winner(key: tl.tensor, token: tl.tensor, axis: tl.constexpr, c: tl.constexp
 
 @triton.jit
 def survey_kernel(p: SampleArgs, s: tl.tuple, c: tl.constexpr) -> None:
-    pdl.release(True, c)
+    pdl.release(c)
     pdl.wait(c)
     runs: tl.constexpr = triton.cdiv(c.blocks, SURVEY_BLOCKS)
     r = _open_row(p, s, (tl.program_id(0) // runs).to(tl.int64), c)
@@ -151,7 +153,9 @@ def _list_blocks(r: tl.tuple, tops: tl.tensor, floor: tl.tensor, c: tl.constexpr
 
 
 @triton.jit
-def _load_listed(r: tl.tuple, start: tl.tensor, count: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _load_listed(
+    r: tl.tuple, start: tl.tensor, count: tl.tensor, c: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     index = start + tl.arange(0, GATHER_BLOCKS)
     block = tl.load(r.blocks + LISTED * c.blocks + index, index < count, float(c.blocks))
     return _load_blocks(r, block.to(tl.int32), c)
@@ -202,7 +206,9 @@ def _mass_over(
 
 
 @triton.jit
-def _winner_over(r: tl.tuple, tops: tl.tensor, floor: tl.tensor, strictly: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+def _winner_over(
+    r: tl.tuple, tops: tl.tensor, floor: tl.tensor, strictly: tl.constexpr, c: tl.constexpr
+) -> tl.tensor:
     count = _list_blocks(r, tops, floor, c)
     best = tl.full([GATHER_BLOCKS, BLOCK], float("-inf"), tl.float32)
     winner = tl.zeros([GATHER_BLOCKS, BLOCK], tl.int32)
@@ -216,7 +222,9 @@ def _winner_over(r: tl.tuple, tops: tl.tensor, floor: tl.tensor, strictly: tl.co
 
 @triton.jit
 def _logit(r: tl.tuple, token: tl.tensor, c: tl.constexpr) -> tl.tensor:
-    return tl.load(r.logits + token * r.stride, (token >= 0) & (token < c.vocabulary), float("nan")).to(tl.float32)
+    return tl.load(r.logits + token * r.stride, (token >= 0) & (token < c.vocabulary), float("nan")).to(
+        tl.float32
+    )
 
 
 @triton.jit
@@ -246,26 +254,29 @@ def _filter(
             mass = _mass_over(r, tops, top, kth, False, c)
     if _logit(r, token, c) < floor:
         token = _winner_over(r, tops, floor, False, c)
-    limit = (mass.to(tl.float64) * top_p.to(tl.float64)).to(tl.int64)
-    searching = top_p < 1
-    while searching:
-        x = _logit(r, token, c)
-        searching = _mass_over(r, tops, top, x, True, c) >= tl.maximum(limit, 1)
-        if searching:
-            token = _winner_over(r, tops, x, True, c)
+    if p.top_p is not None:
+        limit = (mass.to(tl.float64) * top_p.to(tl.float64)).to(tl.int64)
+        searching = top_p < 1
+        while searching:
+            x = _logit(r, token, c)
+            searching = _mass_over(r, tops, top, x, True, c) >= tl.maximum(limit, 1)
+            if searching:
+                token = _winner_over(r, tops, x, True, c)
     return token
 
 
 @triton.jit
 def pick_kernel(p: SampleArgs, s: tl.tuple, c: tl.constexpr) -> None:
-    pdl.release(True, c)
+    pdl.release(c)
     pdl.wait(c)
     row = tl.program_id(0).to(tl.int64)
     r = _open_row(p, s, row, c)
     tops = _plane(r, TOP, float("-inf"), c)
     raw_masses, masses = _plane(r, RAW_MASS, 0.0, c), _plane(r, MASS, 0.0, c)
     if p.given is None:
-        token = _winner(_plane(r, BEST, float("-inf"), c), _plane(r, BEST_TOKEN, 0.0, c).to(tl.int32), 0, c)[1]
+        token = _winner(_plane(r, BEST, float("-inf"), c), _plane(r, BEST_TOKEN, 0.0, c).to(tl.int32), 0, c)[
+            1
+        ]
         token = tl.minimum(token, c.vocabulary - 1)
     else:
         token = tl.load(p.given + row * s.given[0])
@@ -283,7 +294,7 @@ def pick_kernel(p: SampleArgs, s: tl.tuple, c: tl.constexpr) -> None:
         tl.store(p.tokens + row * s.tokens[0], token)
 
     below = _logit(r, token, c) - top
-    if c.tempered:
+    if _setting(p.tempered, s.tempered, row, 0 if p.given is None else 1) != 0:
         below *= r.sharpness
     else:
         mass = tl.sum(_whole(raw_masses * tl.exp(tops - top)))

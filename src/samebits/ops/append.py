@@ -6,12 +6,19 @@ from typing import Any, NamedTuple
 import torch
 
 from samebits.kernels.append import AppendArgs, AppendConfig, append_kernel
-from samebits.operands import FLOATS, HALVES, Rope
+from samebits.operands import HALVES, Rope
 from samebits.ops import launch
-from samebits.ops.cache import MAX_LENGTH, cache_strides, check_cache, page_size
+from samebits.ops.cache import (
+    Turning,
+    cache_fields,
+    cache_strides,
+    check_cache,
+    check_new_tokens,
+    count_tiles,
+    rope_parts,
+)
 from samebits.ops.checks import Meta, describe, need_choice, need_tensor, restore
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, cdiv, next_power_of_2
-from samebits.ops.rows import norm_parts
 from samebits.reference import append as reference
 
 
@@ -33,12 +40,9 @@ def append_kv(
     The cache, `seq_lens`, `page_table` and `q_starts` are as `attention` takes them, so the lengths
     already count these tokens. Returns q [T, Hq, D] turned likewise, if it is given.
     """
-    if rope is not None and not isinstance(rope, Rope):
-        raise TypeError(f"rope is a {type(rope).__name__}; it must be a samebits.Rope")
-    q_weight, q_eps = norm_parts(rope and rope.q_norm, "rope.q_norm")
-    k_weight, k_eps = norm_parts(rope and rope.k_norm, "rope.k_norm")
-    inputs = (k, v, k_cache, v_cache, seq_lens, page_table, q_starts, rope and rope.table, q_weight, k_weight, q)
-    plan = _plan(describe((*inputs, None)), rope and rope.style, q_eps, k_eps, pdl)
+    tensors, turning = rope_parts(rope)
+    inputs = (q, k_cache, v_cache, seq_lens, page_table, q_starts, k, v, *tensors)
+    plan = _plan(describe((*inputs, None)), turning, pdl)
     if plan.launch is None:
         return reference.append_kv(k, v, k_cache, v_cache, seq_lens, page_table, q_starts, q, rope)
     out = plan.out.empty() if plan.out else None
@@ -52,48 +56,23 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(key: tuple[Any, ...], style: str | None, q_eps: float | None, k_eps: float | None, pdl: str) -> _Plan:
+def _plan(key: tuple[Any, ...], turning: Turning, pdl: str) -> _Plan:
     m = AppendArgs(*restore(key))
     need_choice("pdl", pdl, PDL_MODES)
     need_tensor("k", m.k, HALVES, ["T", "Hkv", "D"])
     batch = check_cache(m, "k")
-    tokens, _, d = m.k.shape
-    kv_heads, dv = m.v_cache.shape[2:]
-    dtype, device = m.k.dtype, m.k.device
-    need_tensor("k", m.k, HALVES, [tokens, kv_heads, d])
-    need_tensor("v", m.v, [dtype], [tokens, kv_heads, dv], device)
+    check_new_tokens(m, batch.tokens)
+    tokens, kv_heads, d = m.k.shape
+    device = m.k.device
     if m.q is not None:
-        need_tensor("q", m.q, [dtype], [tokens, "Hq", d], device)
-    positions, rotary = MAX_LENGTH, 0
-    if m.table is not None:
-        need_tensor("rope.table", m.table, [torch.float32], device=device)
-        positions, rotary = m.table.shape
-        if rotary > d:
-            raise ValueError(f"rope.table is {rotary} wide; it must be at most the head size, {d}")
-    for name, weight in (("rope.q_norm.weight", m.q_weight), ("rope.k_norm.weight", m.k_weight)):
-        if weight is not None:
-            need_tensor(name, weight, FLOATS, [d], device)
+        need_tensor("q", m.q, [m.k.dtype], [tokens, "Hq", d], device)
 
     target = launch.target_of(device)
     if target is None:
         return _Plan(None, None)
-    out = m.q and Meta.fresh(m.q.shape, dtype, device)
-    config = AppendConfig(
-        q_heads=m.q.shape[1] if m.q else 0,
-        kv_heads=kv_heads,
-        d=d,
-        dv=dv,
-        page_size=page_size(m),
-        rotary=rotary,
-        neox=style == "neox",
-        q_eps=q_eps,
-        k_eps=k_eps,
-        block_h=1024 // next_power_of_2(d),
-        pdl=target.overlaps(pdl),
-    )
-    grid = (
-        tokens if m.q_starts is None else tokens + batch.sequences + 1,
-        cdiv(kv_heads, config.block_h) + cdiv(config.q_heads, config.block_h),
-    )
-    constants = (cache_strides(m._replace(out=out)), *batch, positions, config)
+    out = m.q and Meta.fresh(m.q.shape, m.q.dtype, device)
+    q_heads, block_h = m.q.shape[1] if m.q else 0, 1024 // next_power_of_2(d)
+    config = AppendConfig(**cache_fields(m, turning, target.overlaps(pdl)), q_heads=q_heads, block_h=block_h)
+    grid = (count_tiles(m, batch, 1, 1), cdiv(kv_heads, block_h) + cdiv(q_heads, block_h))
+    constants = (cache_strides(m._replace(out=out)), *batch, config)
     return _Plan(out, Launch(append_kernel, grid, constants, device, target))

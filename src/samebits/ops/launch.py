@@ -1,16 +1,23 @@
 """The device a plan is for, and the launch of one planned kernel."""
 
 import collections
+import contextlib
 import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
 from samebits.operands import FP8
 
 PDL_MODES = ("off", "safe", "early")
 # Each op remembers this many plans. A plan holds shapes and compiled kernels, never a tensor.
 PLANS_KEPT = 4096
+# Unless it is offered this many registers, ptxas saves them by waiting for loads a few at a time.
+LATENCY_REGISTERS = 168
 
 
 class Target(NamedTuple):
@@ -29,10 +36,12 @@ def target_of(device: torch.device) -> Target | None:
         return None
     if device.type != "cuda" or torch.version.hip:
         raise ValueError(f"device is {device}; samebits runs on the CPU and on NVIDIA GPUs")
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if card.major < 8:
         raise ValueError(f"{card.name} is sm_{card.major}{card.minor}; the kernels need sm_80 or later")
-    return Target(card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+    return Target(
+        card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
+    )
 
 
 def cdiv(a: int, b: int) -> int:
@@ -49,10 +58,36 @@ def _closed(fields: tuple[str, ...]) -> Any:
     return collections.namedtuple("Strides", (*fields, "end"), defaults=[None])
 
 
+_requested: ContextVar[list[Any] | None] = ContextVar("requested", default=None)
+
+
+@contextlib.contextmanager
+def compile_ahead(device: torch.device) -> Iterator[None]:
+    """Inside, an op that has not run before only asks for its kernels, and its outputs are undefined.
+
+    They are compiled side by side, and are loaded on `device` by the end of the block.
+    """
+
+    def load(kernel: Any) -> None:
+        with torch.cuda.device(device):
+            kernel[1, 1, 1]
+
+    requested: list[Any] = []
+    token = _requested.set(requested)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        try:
+            with triton.AsyncCompileMode(pool):
+                yield
+        finally:
+            _requested.reset(token)
+        list(pool.map(load, {k.result() if isinstance(k, triton.FutureKernel) else k for k in requested}))
+
+
 class Launch:
     """A kernel with everything but its tensors. The first call compiles; later ones skip Triton's JIT.
 
-    Kernels take (pointers, strides, scalars..., config). `constants` is all of that after the pointers.
+    Kernels take (pointers, strides, scalars..., config). `constants` is all of that after the pointers,
+    and whatever follows comes with each call.
     The plan that owns a launch is keyed by dtypes, strides and alignment, so one binary serves it.
     """
 
@@ -66,6 +101,7 @@ class Launch:
         *,
         warps: int = 4,
         stages: int = 1,
+        registers: int | None = None,
     ) -> None:
         self.kernel = kernel
         self.grid = (*grid, 1, 1)[:3]
@@ -74,6 +110,7 @@ class Launch:
         self.options = {
             "num_warps": warps,
             "num_stages": stages,
+            "maxnreg": registers,
             "enable_fp_fusion": False,
             "launch_pdl": constants[-1].pdl,
         }
@@ -81,18 +118,24 @@ class Launch:
         self._has_fp8 = target.arch >= 89
         self._compiled: Any = None
 
-    def __call__(self, pointers: Any) -> None:
+    def __call__(self, pointers: Any, *last: Any) -> None:
         if not self._has_fp8:
             pointers = pointers._make(
                 p.view(torch.uint8) if getattr(p, "dtype", None) == FP8 else p for p in pointers
             )
-        self.start(pointers)
+        self.start(pointers, *last)
 
-    def start(self, pointers: Any) -> None:
+    def start(self, pointers: Any, *last: Any) -> None:
         if self._device != torch.cuda.current_device():
             with torch.cuda.device(self._device):
-                self.start(pointers)
+                self.start(pointers, *last)
         elif self._compiled is not None:
-            self._compiled(pointers, *self.constants)
+            self._compiled(pointers, *self.constants, *last)
+        elif (requested := _requested.get()) is not None:
+            requested.append(
+                self.kernel.warmup(pointers, *self.constants, *last, grid=self.grid, **self.options)
+            )
         else:
-            self._compiled = self.kernel[self.grid](pointers, *self.constants, **self.options)[self.grid]
+            self._compiled = self.kernel[self.grid](pointers, *self.constants, *last, **self.options)[
+                self.grid
+            ]

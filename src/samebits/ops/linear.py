@@ -1,12 +1,12 @@
 """`linear`."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from samebits.kernels.linear import MX_BLOCK, LinearArgs, LinearConfig, gather_kernel, linear_kernel
+from samebits.kernels.linear import MX_BLOCK, LinearArgs, LinearConfig, linear_kernel
 from samebits.kernels.rows import GROUP, RowsArgs
 from samebits.operands import FLOATS, FP8, HALVES, Fp8Weight, Mxfp4Weight, Norm, Scale, Temperature, Weight
 from samebits.ops import launch, linear_rule
@@ -21,7 +21,7 @@ from samebits.ops.checks import (
     plan_output,
     restore,
 )
-from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, Target, cdiv
+from samebits.ops.launch import LATENCY_REGISTERS, PDL_MODES, PLANS_KEPT, Launch, cdiv
 from samebits.ops.linear_rule import Problem, Schedule
 from samebits.ops.rows import DYNAMIC_SCALES, norm_parts, transform
 from samebits.reference import linear as reference
@@ -79,7 +79,7 @@ def linear(
         positions = temperature.positions
         warmth = (temperature.columns, temperature.floor_scale, temperature.attn_scale)
     args = LinearArgs(
-        x, x_scale, norm_weight, data, weight_scale, bias, positions, residual, as_scale(out_scale), out, None
+        x, x_scale, norm_weight, data, weight_scale, bias, positions, residual, as_scale(out_scale), out
     )
     return run(args, Options(form, block, eps, dynamic, activation, warmth, out_dtype, pdl))
 
@@ -92,10 +92,14 @@ def run(args: LinearArgs, options: Options) -> torch.Tensor:
     elif out.data_ptr() == args.x.data_ptr() and out.numel():
         raise ValueError("out is x; it must be another tensor, since x is read while out is written")
 
-    if plan.route == "kernels":
-        pointers = LinearArgs(*args[:-2], out, plan.partials and plan.partials.empty())
-        for step in plan.launches:
-            step(pointers)
+    if plan.launch is not None:
+        tiles: Any = (None, None)
+        if plan.tilings is not None:
+            tiles = (
+                TensorDescriptor(args.weight, *plan.tilings[0]),
+                TensorDescriptor(args.x, *plan.tilings[1]),
+            )
+        plan.launch(LinearArgs(*args[:-1], out), *tiles)
     elif plan.route == "prologue":
         rows = RowsArgs(args.x, args.norm_weight, args.x_scale, None)
         x, x_scale = transform(rows, options.eps, plan.quantize, options.pdl)
@@ -113,12 +117,16 @@ def run(args: LinearArgs, options: Options) -> torch.Tensor:
     return out
 
 
+# A TMA descriptor's shape, strides and block shape.
+_Tiling = tuple[list[int], list[int], list[int]]
+
+
 class _Plan(NamedTuple):
     route: str
     out: Meta
     quantize: str | None = None
-    partials: Meta | None = None
-    launches: tuple[Launch, ...] = ()
+    launch: Launch | None = None
+    tilings: tuple[_Tiling, _Tiling] | None = None
 
 
 def _check_input_scale(m: LinearArgs, o: Options) -> tuple[str | None, str | None]:
@@ -190,7 +198,9 @@ def _check(m: LinearArgs, o: Options) -> Meta:
         if not 0 <= o.warmth[0] <= n:
             raise ValueError(f"temperature.columns is {o.warmth[0]}; it must be from 0 to N, {n}")
     usual = torch.bfloat16 if m.x.dtype == FP8 else m.x.dtype
-    out = plan_output(m.out, o.out_dtype, usual if m.out_scale is None else FP8, (*FLOATS, FP8), shape, device)
+    out = plan_output(
+        m.out, o.out_dtype, usual if m.out_scale is None else FP8, (*FLOATS, FP8), shape, device
+    )
     if m.out_scale is not None:
         need_one_scale("out_scale", m.out_scale, device)
         if out.dtype != FP8:
@@ -220,7 +230,6 @@ def _strides(m: LinearArgs, blocked: bool) -> LinearArgs:
         residual=by_row(m.residual),
         out_scale=None,
         out=by_row(m.out),
-        partials=None,
     )
 
 
@@ -260,10 +269,10 @@ def _plan(key: tuple[Any, ...], o: Options) -> _Plan:
         k_major=m.weight.strides[1] == 1 or m.weight.strides[0] != 1 or o.format == "mxfp4",
         scale_span=scale_span or (GROUP.value if x_scaling == "group" else None),
         prologue=has_prologue,
+        tma=target.arch >= 90 and _fits_tma(m, strides, o),
     )
     schedule = o.schedule or linear_rule.choose(problem, target)
-    # A fused group scale is found from one step's tile, which must then be a whole group.
-    if has_prologue and (not schedule.fused or (quantize == "group" and schedule.block_k != GROUP.value)):
+    if has_prologue and (not schedule.fused or quantize == "group"):
         return _Plan("prologue", out, quantize)
 
     warm_columns, floor_scale, attn_scale = o.warmth or (0, 1, 0.0)
@@ -291,32 +300,50 @@ def _plan(key: tuple[Any, ...], o: Options) -> _Plan:
         stages=schedule.stages,
         k_major=problem.k_major,
         pdl=target.overlaps(o.pdl),
+        early=o.pdl == "early",
     )
-    return _kernel_plan(problem, schedule, config, strides, out, target)
-
-
-def _kernel_plan(
-    problem: Problem, schedule: Schedule, config: LinearConfig, strides: LinearArgs, out: Meta, target: Target
-) -> _Plan:
-    def tiles(c: LinearConfig) -> int:
-        return cdiv(problem.n, c.block_n) * cdiv(problem.rows, c.block_m)
-
-    spread = schedule.split == "spread"
-    before, after, release_at = linear_rule.timing(problem, schedule)
-    if 1 not in strides.weight or (problem.k_major and strides.weight[1] != 1):
-        before = after = 0
+    grid = (cdiv(problem.n, schedule.block_n) * cdiv(problem.rows, schedule.block_m),)
+    prefetch = schedule.prefetch if 1 in strides.weight else 0
+    constants = (strides, problem.rows, prefetch, config)
     main = Launch(
         linear_kernel,
-        (tiles(config), schedule.segments if spread else 1),
-        (strides, problem.rows, before, after, release_at, config),
+        grid,
+        constants,
         out.device,
         target,
         warps=schedule.warps,
         stages=schedule.stages,
+        registers=LATENCY_REGISTERS if schedule.split == "resident" else None,
     )
-    if not spread:
-        return _Plan("kernels", out, launches=(main,))
-    partials = Meta.fresh((schedule.segments, problem.rows, cdiv(problem.n, 256) * 256), torch.float32, out.device)
-    config = dataclasses.replace(config, block_n=128, block_m=8, block_k=0, threads=128, stages=1)
-    gather = Launch(gather_kernel, (tiles(config),), (strides, problem.rows, config), out.device, target)
-    return _Plan("kernels", out, partials=partials, launches=(main, gather))
+    return _Plan(
+        "kernel", out, launch=main, tilings=_tilings(config, problem.rows, strides) if schedule.tma else None
+    )
+
+
+def _fits_tma(m: LinearArgs, strides: LinearArgs, o: Options) -> bool:
+    """Whether the copy engine can address x and the weight: aligned, with one contiguous dimension."""
+    n = m.weight.shape[0]
+    weight = strides.weight if strides.weight[1] == 1 or o.activation else strides.weight[::-1]
+    return (
+        o.format != "mxfp4"
+        and not (o.activation and n % 16)
+        and all(
+            inner == 1 and outer > 0 and outer * meta.dtype.itemsize % 16 == 0 and not meta.misalignment
+            for meta, (outer, inner) in ((m.x, strides.x), (m.weight, weight))
+        )
+    )
+
+
+def _tilings(c: LinearConfig, rows: int, strides: LinearArgs) -> tuple[_Tiling, _Tiling]:
+    row, column = strides.weight
+    if c.activation is not None:
+        weight = (
+            [c.n // 16, 2, 8, c.k],
+            [8 * row, c.columns * row, row, 1],
+            [c.block_n // 16, 2, 8, c.block_k],
+        )
+    elif c.k_major:
+        weight = ([c.n, c.k], [row, 1], [c.block_n, c.block_k])
+    else:
+        weight = ([c.k, c.n], [column, 1], [c.block_k, c.block_n])
+    return weight, ([rows, c.k], list(strides.x), [c.block_m, c.block_k])

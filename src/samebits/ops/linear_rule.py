@@ -1,8 +1,25 @@
-"""How `linear` is cut up on a GPU. `samebits tune` measures the alternatives."""
+"""How `linear` is cut up on a GPU.
 
+The number of K segments is numerics, and follows from the weight's shape alone. All else is schedule, and
+comes from a table with one entry for each class of format, width and row count. `samebits tune` measures
+the alternatives and writes that table; `fit` adapts an entry to any problem of its class.
+"""
+
+import functools
+import json
+from bisect import bisect_left
+from importlib import resources
 from typing import NamedTuple
 
-from samebits.ops.launch import Target, cdiv
+from samebits.ops.launch import Target, cdiv, next_power_of_2
+
+# The widest N of each class, with the segments that give it a whole number of waves of 64-row blocks.
+SEGMENTS_BY_WIDTH = {1024: 8, 3583: 4, 4224: 2, 7167: 4, 16384: 1, 1 << 31: 1}
+ROW_CLASSES = (8, 16, 32, 64, 128, 256, 512, 1024, 4096)
+# Quantised dots give other bits on smaller tiles than these, which Hopper runs by another instruction.
+MIN_HEIGHT, MIN_COLUMNS = 64, 16
+# The longest segment, in bytes of one weight row, that a block can hold in registers on its way in.
+RESIDENT_BYTES = 1024
 
 
 class Problem(NamedTuple):
@@ -15,6 +32,20 @@ class Problem(NamedTuple):
     k_major: bool = True
     scale_span: int | None = None  # columns that share a scale, where it changes along K
     prologue: bool = False  # x is normalised or quantised first
+    tma: bool = False  # the copy engine can address both operands
+
+
+class Tiling(NamedTuple):
+    """An entry of the table."""
+
+    split: str
+    height: int  # rows of the dot: weight rows, times segments where they are stacked
+    tokens: int
+    depth: int  # bytes of a row that one step takes, at the width of a weight or of FP8 if that is more
+    warps: int
+    stages: int
+    prefetch: int = 0  # KiB of weights that a block asks L2 for ahead of the wait
+    tma: bool = False
 
 
 class Schedule(NamedTuple):
@@ -25,33 +56,77 @@ class Schedule(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    before: int = 0  # KiB of weights that a block prefetches ahead of the wait
-    after: int = 0  # KiB in all, once past it
-    lead: int = 0  # KiB that a block has left to read when it lets the next kernel in
-    fused: bool = False  # whether the prologue runs in the same kernel
+    prefetch: int  # columns of each segment
+    fused: bool  # whether the prologue runs in the same kernel
+    tma: bool
+
+
+def width_class(n: int) -> int:
+    return next(widest for widest in SEGMENTS_BY_WIDTH if n <= widest)
+
+
+def count_segments(n: int, k: int) -> int:
+    return min(SEGMENTS_BY_WIDTH[width_class(n)], next_power_of_2(k // 256 + 1))
 
 
 def segment_length(k: int, segments: int) -> int:
     return k if segments == 1 else cdiv(k, segments * 128) * 128
 
 
-def timing(problem: Problem, schedule: Schedule) -> tuple[int, int, int]:
-    """`before`, `after` and `lead` as the kernel takes them: two columns and a step."""
-    span = problem.k if schedule.split == "serial" else segment_length(problem.k, schedule.segments)
-    height = schedule.block_n * (schedule.segments if schedule.split == "stacked" else 1)
-
-    def columns(kib: int) -> int:
-        return min(kib * 8192 // (height * problem.weight_bits) // 64 * 64, span)
-
-    release_at = (span - columns(schedule.lead)) // schedule.block_k - 1
-    return columns(schedule.before), columns(schedule.after), release_at
+def can_reside(p: Problem) -> bool:
+    segment = segment_length(p.k, count_segments(p.n, p.k))
+    return p.rows <= ROW_CLASSES[0] and segment * max(p.weight_bits, p.x_bits) <= 8 * RESIDENT_BYTES
 
 
-def choose(problem: Problem, target: Target) -> Schedule:
-    segments = 4 if problem.n < 8192 and problem.k >= 1024 else 1
-    block_k = problem.scale_span or 128
-    if problem.rows <= 8:
-        return Schedule(segments, "stacked", 64 // segments, 8, block_k, 4, 3, 32, 32, 32, True)
-    if problem.rows <= 64 and segments > 1:
-        return Schedule(segments, "spread", 64, 32, block_k, 4, 3, 32, 32, 32)
-    return Schedule(segments, "serial", 128, 64, problem.scale_span or 64 * 16 // problem.x_bits, 4, 3)
+def class_of(p: Problem) -> str:
+    """The table's key for a problem."""
+    form = f"w{p.weight_bits}x{p.x_bits}"
+    if p.scale_span:
+        form = "blocks"
+    elif not p.k_major:
+        form = "kn16" if p.weight_bits == 16 else "kn8"
+    rows = ROW_CLASSES[min(bisect_left(ROW_CLASSES, p.rows), len(ROW_CLASSES) - 1)]
+    return f"{form} n<={width_class(p.n)} m<={rows}" + " short" * can_reside(p)
+
+
+def stage_bytes(p: Problem, height: int, columns: int, block_k: int) -> int:
+    return block_k * (height * p.weight_bits + columns * p.x_bits) // 8
+
+
+def fit(t: Tiling, p: Problem, target: Target) -> Schedule:
+    segments = count_segments(p.n, p.k)
+    segment = segment_length(p.k, segments)
+    stack = 1 if t.split == "serial" else segments
+    block_n = max(t.height // stack, 16 if p.gated else 1)
+    block_m = max(min(t.tokens, next_power_of_2(p.rows)), MIN_COLUMNS // stack)
+    height, columns = stack * block_n, stack * block_m
+
+    block_k = p.scale_span or min(t.depth * 8 // max(p.weight_bits, 8), max(next_power_of_2(segment), 32))
+    if p.x_bits == 8:
+        block_k = max(block_k, p.scale_span or 128)
+    # Room is left for the epilogue, and for a quantised tile once it is widened or turned.
+    spare = 4096 if p.weight_bits == p.x_bits and p.k_major else 4096 + 2 * height * block_k
+    while block_k > 128 and (
+        (stack < segments and segment % block_k)
+        or 2 * stage_bytes(p, height, columns, block_k) > target.shared_bytes - spare
+    ):
+        block_k //= 2
+    stages = min(t.stages, (target.shared_bytes - spare) // stage_bytes(p, height, columns, block_k))
+    stages = max(min(stages, cdiv(segment if stack > 1 else p.k, block_k) + 1), 1)
+
+    prefetch = min(t.prefetch * 8192 // (height * p.weight_bits) // 64 * 64, segment if stack > 1 else p.k)
+    fused = t.split == "resident" and p.rows <= 2
+    return Schedule(
+        segments, t.split, block_n, block_m, block_k, t.warps, stages, prefetch, fused, t.tma and p.tma
+    )
+
+
+@functools.cache
+def table() -> dict[str, Tiling]:
+    entries = json.loads(resources.files(__package__).joinpath("linear_table.json").read_text())
+    return {key: Tiling(*entry) for key, entry in entries.items()}
+
+
+def choose(p: Problem, target: Target) -> Schedule:
+    key = class_of(p)
+    return fit(table().get(key) or table()[key.removesuffix(" short")], p, target)

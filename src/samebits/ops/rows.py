@@ -19,13 +19,15 @@ from samebits.ops.checks import (
     plan_output,
     restore,
 )
-from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, cdiv, next_power_of_2
+from samebits.ops.launch import LATENCY_REGISTERS, PDL_MODES, PLANS_KEPT, Launch, cdiv, next_power_of_2
 from samebits.reference import rows as reference
 
 DYNAMIC_SCALES = ("token", "group")
 
 
-def rms_norm(x: torch.Tensor, norm: Norm, *, out: torch.Tensor | None = None, pdl: str = "safe") -> torch.Tensor:
+def rms_norm(
+    x: torch.Tensor, norm: Norm, *, out: torch.Tensor | None = None, pdl: str = "safe"
+) -> torch.Tensor:
     """RMSNorm over the last dimension of x [..., K], in float32 and rounded once. `out` may be x."""
     if not isinstance(norm, Norm):
         raise TypeError(f"norm is a {type(norm).__name__}; it must be a samebits.Norm")
@@ -125,4 +127,16 @@ def _plan(key: tuple[Any, ...], eps: float | None, mode: str | None, pdl: str) -
     config = RowsConfig(k, eps, mode, max(1024 // block_k, 1), block_k, target.overlaps(pdl))
     grid = (cdiv(rows, config.block_m),)
     warps = 4 if block_k <= 4096 else 8
-    return _Plan(out, scales, Launch(rows_kernel, grid, (strides, rows, config), device, target, warps=warps))
+    return _Plan(
+        out,
+        scales,
+        Launch(
+            rows_kernel,
+            grid,
+            (strides, rows, config),
+            device,
+            target,
+            warps=warps,
+            registers=LATENCY_REGISTERS,
+        ),
+    )

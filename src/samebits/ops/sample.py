@@ -1,45 +1,29 @@
 """`sample` and `logprobs`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from samebits.kernels.sample import BLOCK, PLANES, SURVEY_BLOCKS, SampleArgs, SampleConfig, pick_kernel, survey_kernel
+from samebits.kernels.sample import (
+    BLOCK,
+    PLANES,
+    SURVEY_BLOCKS,
+    SampleArgs,
+    SampleConfig,
+    pick_kernel,
+    survey_kernel,
+)
 from samebits.operands import FLOATS
 from samebits.ops import launch
 from samebits.ops.cache import INDEX
 from samebits.ops.checks import Meta, describe, need_choice, need_tensor, restore, strides_of
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, cdiv
 from samebits.reference import sample as reference
+from samebits.settings import SETTINGS, check_setting
 
 MAX_VOCABULARY = 1 << 20
-
-
-class _Setting(NamedTuple):
-    dtypes: tuple[torch.dtype, ...]
-    valid: Callable[[float], bool]
-    needs: str
-
-
-_REAL, _WHOLE = (torch.float32,), (torch.int64, torch.int32)
-_SETTINGS = {
-    "temperature": _Setting(_REAL, lambda t: 0 <= t < 2.0**127, "finite and at least 0"),
-    "top_k": _Setting(_WHOLE, lambda k: 0 <= k < 2**31, "an integer from 0 (off) to 2^31 - 1"),
-    "top_p": _Setting(_REAL, lambda p: 2.0**-126 < p <= 1, "above 0 and at most 1"),
-    "min_p": _Setting(_REAL, lambda p: 0 <= p <= 1, "from 0 to 1"),
-    "seed": _Setting(_WHOLE, lambda s: -(2**63) <= s < 2**63, "a signed 64-bit integer"),
-    "sample_index": _Setting(_WHOLE, lambda i: 0 <= i < 2**31, "an integer from 0 to 2^31 - 1"),
-    "position": _Setting(_WHOLE, lambda i: 0 <= i < 2**31, "an integer from 0 to 2^31 - 1"),
-}
-
-
-def check_setting(name: str, value: Any) -> None:
-    """Raise unless a number is a valid value of one of `sample`'s settings."""
-    setting = _SETTINGS[name]
-    if not isinstance(value, int if setting.dtypes is _WHOLE else int | float) or not setting.valid(value):
-        raise ValueError(f"{name} is {value!r}; it must be {setting.needs}")
+_DTYPES = {float: (torch.float32,), int: (torch.int64, torch.int32), bool: (torch.bool, *INDEX)}
 
 
 def sample(
@@ -52,7 +36,7 @@ def sample(
     seed: int | torch.Tensor | None = None,
     sample_index: int | torch.Tensor | None = None,
     position: int | torch.Tensor | None = None,
-    tempered: bool = False,
+    tempered: bool | torch.Tensor = False,
     out: tuple[torch.Tensor, torch.Tensor] | None = None,
     pdl: str = "safe",
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -67,31 +51,35 @@ def sample(
         raise ValueError("seed is None; sampling at a temperature needs one, and a position that advances")
     greedy = not isinstance(temperature, torch.Tensor) and temperature == 0
     settings = (None if greedy else temperature, top_k, top_p, min_p, seed, sample_index, position)
-    return _run(logits, settings, None, out or (None, None), tempered, pdl)
+    return _run(logits, (*settings, None if tempered is False else tempered), None, out or (None, None), pdl)
 
 
 def logprobs(
-    logits: torch.Tensor, tokens: torch.Tensor, *, temperature: float | torch.Tensor | None = None, pdl: str = "safe"
+    logits: torch.Tensor,
+    tokens: torch.Tensor,
+    *,
+    temperature: float | torch.Tensor | None = None,
+    pdl: str = "safe",
 ) -> torch.Tensor:
     """The float32 log-probability of tokens [R] under logits [R, V], with the bits that `sample` gives."""
     if not isinstance(tokens, torch.Tensor):
         raise TypeError(f"tokens is a {type(tokens).__name__}; it must be a tensor")
-    return _run(logits, (temperature, *[None] * 6), tokens, (None, None), temperature is not None, pdl)[1]
+    return _run(logits, (temperature, *[None] * 7), tokens, (None, None), pdl)[1]
 
 
 def _as_tensor(name: str, value: Any, logits: torch.Tensor) -> Any:
     if value is None or isinstance(value, torch.Tensor) or not isinstance(logits, torch.Tensor):
         return value
     check_setting(name, value)
-    return torch.full(logits.shape[:1], value, dtype=_SETTINGS[name].dtypes[0], device=logits.device)
+    return torch.full(logits.shape[:1], value, dtype=_DTYPES[SETTINGS[name].kind][0], device=logits.device)
 
 
 def _run(
-    logits: torch.Tensor, settings: tuple[Any, ...], given: Any, out: tuple[Any, Any], tempered: bool, pdl: str
+    logits: torch.Tensor, settings: tuple[Any, ...], given: Any, out: tuple[Any, Any], pdl: str
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    named = {name: _as_tensor(name, value, logits) for name, value in zip(_SETTINGS, settings, strict=True)}
+    named = {name: _as_tensor(name, value, logits) for name, value in zip(SETTINGS, settings, strict=True)}
     args = SampleArgs(logits, **named, given=given, tokens=out[0], logprobs=out[1], blocks=None)
-    plan = _plan(describe(args), tempered, pdl)
+    plan = _plan(describe(args), pdl)
     tokens, scores = (meta.empty() if t is None else t for t, meta in zip(out, plan.out, strict=True))
     if plan.blocks is not None:
         pointers = args._replace(tokens=tokens, logprobs=scores, blocks=plan.blocks.empty())
@@ -101,9 +89,13 @@ def _run(
         for name, values in named.items():
             for value in [] if values is None else values.tolist():
                 check_setting(name, value)
+        temperature = args.temperature
         if given is None:
             given = tokens.copy_(reference.pick(logits, **named))
-        scores.copy_(reference.logprobs(logits, given, named["temperature"] if tempered else None))
+            temperature = (
+                None if temperature is None or args.tempered is None else temperature * args.tempered
+            )
+        scores.copy_(reference.logprobs(logits, given, temperature))
     return tokens, scores
 
 
@@ -114,7 +106,7 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(key: tuple[Any, ...], tempered: bool, pdl: str) -> _Plan:
+def _plan(key: tuple[Any, ...], pdl: str) -> _Plan:
     m = SampleArgs(*restore(key))
     need_choice("pdl", pdl, PDL_MODES)
     need_tensor("logits", m.logits, FLOATS, ["R", "V"])
@@ -122,21 +114,24 @@ def _plan(key: tuple[Any, ...], tempered: bool, pdl: str) -> _Plan:
     if not 0 < vocabulary <= MAX_VOCABULARY:
         raise ValueError(f"logits has {vocabulary} columns; it must have from 1 to {MAX_VOCABULARY}")
     by_row = [
-        *((name, getattr(m, name), setting.dtypes) for name, setting in _SETTINGS.items()),
+        *((name, getattr(m, name), _DTYPES[setting.kind]) for name, setting in SETTINGS.items()),
         ("tokens", m.given, INDEX),
         ("out[0]", m.tokens, INDEX),
-        ("out[1]", m.logprobs, _REAL),
+        ("out[1]", m.logprobs, _DTYPES[float]),
     ]
     for name, meta, dtypes in by_row:
         if meta is not None:
             need_tensor(name, meta, dtypes, [rows], device)
-    out = (m.tokens or Meta.fresh([rows], torch.int32, device), m.logprobs or Meta.fresh([rows], torch.float32, device))
+    out = (
+        m.tokens or Meta.fresh([rows], torch.int32, device),
+        m.logprobs or Meta.fresh([rows], torch.float32, device),
+    )
     target = launch.target_of(device)
     if target is None or not rows:
         return _Plan(out)
 
     blocks = cdiv(vocabulary, BLOCK.value)
-    config = SampleConfig(vocabulary, blocks, tempered, target.overlaps(pdl))
+    config = SampleConfig(vocabulary, blocks, target.overlaps(pdl))
     constants = (strides_of(m._replace(tokens=out[0], logprobs=out[1])), config)
     launches = (
         Launch(survey_kernel, (rows * cdiv(blocks, SURVEY_BLOCKS.value),), constants, device, target),

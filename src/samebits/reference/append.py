@@ -35,7 +35,9 @@ def append_kv(
     at = torch.zeros(2, len(k), dtype=torch.long, device=k.device)
     for index, rows, length in sequences(len(k), seq_lens, q_starts, capacity_of(k_cache, page_table)):
         if rope is not None and length > len(rope.table):
-            raise ValueError(f"seq_lens[{index}] is {length}; rope.table has only {len(rope.table)} positions")
+            raise ValueError(
+                f"seq_lens[{index}] is {length}; rope.table has only {len(rope.table)} positions"
+            )
         placed = slice(max(rows.start, rows.stop - length), rows.stop)
         positions[placed] = torch.arange(length - (placed.stop - placed.start), length)
         at[:, placed] = torch.stack(slots(k_cache, page_table, index, positions[placed]))

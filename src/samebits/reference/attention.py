@@ -18,7 +18,11 @@ def _blocks(cache: torch.Tensor, at: tuple[torch.Tensor, torch.Tensor], low: int
 
 
 def _attend(
-    q: torch.Tensor, keys: tuple[torch.Tensor, ...], values: tuple[torch.Tensor, ...], seen: torch.Tensor, scale: float
+    q: torch.Tensor,
+    keys: tuple[torch.Tensor, ...],
+    values: tuple[torch.Tensor, ...],
+    seen: torch.Tensor,
+    scale: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Queries [Q, Hq, D] over blocks of keys, of which `seen` [Q, keys] are visible."""
     count, kv_heads = len(q), len(keys[0])
@@ -57,7 +61,9 @@ def attention(
     lse = out.new_full(q.shape[:2], -torch.inf)
     capacity = capacity_of(k_cache, page_table)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    for index, rows, length in sequences(len(q), seq_lens, q_starts, capacity if limit is None else min(capacity, limit)):
+    for index, rows, length in sequences(
+        len(q), seq_lens, q_starts, capacity if limit is None else min(capacity, limit)
+    ):
         for first in range(rows.start, rows.stop, QUERY_CHUNK):
             chunk = slice(first, min(first + QUERY_CHUNK, rows.stop))
             after = torch.arange(chunk.start, chunk.stop, device=q.device) + 1 + length - rows.stop

@@ -11,7 +11,7 @@ CHUNK = 1 << 18
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-def _dequantize(
+def dequantize(
     into: torch.Tensor, first: int, data: torch.Tensor, scale: Scale | None, block: tuple[int, int] | None
 ) -> None:
     """Fill `into` with the real values of the weight's rows from `first` on."""
@@ -47,7 +47,7 @@ def product(
     parts = []
     for first in range(0, n, len(chunk)):
         weight = chunk[: n - first]
-        _dequantize(weight, first, data, scale, block)
+        dequantize(weight, first, data, scale, block)
         parts.append(tiled_matmul(tiles, weight.T, rows))
     return torch.cat(parts, 1).view(*x.shape[:-1], n)
 

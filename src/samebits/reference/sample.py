@@ -11,7 +11,7 @@ WORD = 0xFFFFFFFF
 def philox(seed: int, sample_index: int, position: int, tokens: int) -> torch.Tensor:
     """The first word of Philox-4x32-10 at counters (token, position, sample_index, 0), for every token."""
     key = [seed & WORD, seed >> 32 & WORD]
-    a = np.arange(tokens, dtype=np.uint64)
+    a: np.ndarray = np.arange(tokens, dtype=np.uint64)
     b, c, d = (np.full_like(a, value) for value in (position, sample_index, 0))
     for _ in range(10):
         left, right = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
@@ -44,15 +44,21 @@ def pick(logits: torch.Tensor, **settings: torch.Tensor | None) -> torch.Tensor:
         given = {name: values[index].item() for name, values in settings.items() if values is not None}
         x, temperature = row.double(), given.get("temperature", 0)
         if temperature > 0 and x.max().isfinite():
-            floor = _floor(x, temperature, int(given.get("top_k", 0)), given.get("top_p", 1), given.get("min_p", 0))
-            counter = (int(given.get(name, 0)) for name in ("seed", "sample_index", "position"))
-            noise = gumbel_of_bits(philox(*counter, tokens=len(x))).to(x.device)
+            floor = _floor(
+                x, temperature, int(given.get("top_k", 0)), given.get("top_p", 1), given.get("min_p", 0)
+            )
+            seed, sample, position = (
+                int(given.get(name, 0)) for name in ("seed", "sample_index", "position")
+            )
+            noise = gumbel_of_bits(philox(seed, sample, position, len(x))).to(x.device)
             x = torch.where(x >= floor, x + temperature * noise, -torch.inf)
         tokens.append(x.argmax())
     return torch.stack(tokens)
 
 
-def logprobs(logits: torch.Tensor, tokens: torch.Tensor, temperature: torch.Tensor | None = None) -> torch.Tensor:
+def logprobs(
+    logits: torch.Tensor, tokens: torch.Tensor, temperature: torch.Tensor | None = None
+) -> torch.Tensor:
     wrong = (tokens < 0) | (tokens >= logits.shape[1])
     if wrong.any():
         raise ValueError(f"tokens holds {tokens[wrong][0]}; it must be from 0 to {logits.shape[1] - 1}")

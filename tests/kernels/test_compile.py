@@ -1,0 +1,54 @@
+"""The kernels compile for every supported architecture, and fit its shared memory. No GPU is needed."""
+
+import pytest
+import torch
+
+import samebits as sb
+from samebits.ops import linear_rule
+from samebits.ops.launch import Target
+from samebits.ops.linear_rule import MIN_COLUMNS, MIN_HEIGHT, Problem
+from tests.support.calls import CALLS
+from tests.support.offline import SHARED_BYTES, compiling_for
+from tests.support.weights import random_weight
+
+pytestmark = pytest.mark.large
+
+
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+@pytest.mark.parametrize("name", CALLS)
+def test_every_op(name, arch):
+    _, call = CALLS[name]("cpu")
+    with compiling_for(arch) as kernels:
+        call()
+    assert kernels
+    for kernel in kernels:
+        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (arch >= 90)
+
+
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+@pytest.mark.parametrize("rows", [8, 4096])
+@pytest.mark.parametrize(
+    ("form", "x_scale"), [("fp8-row", None), ("fp8-row", "token"), ("fp8-block", "group"), ("mxfp4", None)]
+)
+def test_quantised_weights(form, x_scale, rows, arch):
+    weight, _ = random_weight(form, 3584, 2048, "cpu")
+    with compiling_for(arch) as kernels:
+        sb.linear(torch.empty(rows, 2048, dtype=torch.bfloat16), weight, x_scale=x_scale)
+    if arch == 90:
+        assert "wgmma" in kernels[-1].asm["ptx"]
+
+
+@pytest.mark.parametrize("k", [32, 576, 4096, 14336])
+@pytest.mark.parametrize("n", [1, 896, 2048, 4096, 6144, 7168, 128256])
+@pytest.mark.parametrize("form", [(16, 16), (8, 8), (8, 16), (4, 16)])
+def test_the_rule_keeps_numerics_apart_from_schedule(form, n, k):
+    """Whatever the table holds, the rows, layout and card leave the segments and the instruction alone."""
+    schedules = [
+        linear_rule.choose(Problem(rows, n, k, *form, gated, k_major), Target(90, sms, SHARED_BYTES[90]))
+        for rows in (1, 2, 3, 8, 9, 17, 33, 65, 129, 257, 513, 1025, 100_000)
+        for gated, k_major, sms in ((False, True, 132), (True, False, 114))
+    ]
+    assert len({s.segments for s in schedules}) == 1
+    for s in schedules:
+        stack = 1 if s.split == "serial" else s.segments
+        assert stack * s.block_n >= MIN_HEIGHT and stack * s.block_m >= MIN_COLUMNS

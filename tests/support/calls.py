@@ -1,0 +1,68 @@
+"""One call of each op with all its optional inputs, for tests that treat ops alike."""
+
+import torch
+
+import samebits as sb
+from tests.support.caches import ints, lay_out, random_sequence
+from tests.support.weights import FP8, random_norm, random_weight
+
+
+def _random(device, *shape):
+    return torch.randn(shape, device=device).bfloat16()
+
+
+def _linear(device, rows, k):
+    x, weight, bias, residual = (
+        _random(device, *shape) for shape in ((rows, k), (512, k), (512,), (rows, 256))
+    )
+    norm = random_norm(k, device)
+    inputs = [x, weight, bias, residual, norm.weight]
+    return inputs, lambda: sb.linear(x, weight, bias, norm=norm, activation="swiglu", residual=residual)
+
+
+def _fp8_linear(device):
+    x, (weight, _) = _random(device, 2, 1024).to(FP8), random_weight("fp8-row", 256, 1024, device)
+    x_scale, out_scale, positions = (
+        torch.rand(2, 1, device=device),
+        torch.rand((), device=device),
+        ints([5, 9000], device),
+    )
+    options = {"x_scale": x_scale, "temperature": sb.Temperature(positions, 64), "out_scale": out_scale}
+    return [x, weight.data, weight.scale, x_scale, out_scale, positions], lambda: sb.linear(
+        x, weight, **options
+    )
+
+
+def _quantize(device):
+    x, norm = _random(device, 3, 512), random_norm(512, device)
+    return [x, norm.weight], lambda: sb.quantize(x, norm=norm)[0]
+
+
+def _attention(device, counts):
+    layout = lay_out([random_sequence(n, device) for n in (700, 90)])
+    layout["q_starts"] = ints([0, *counts], device).cumsum(0)
+    q, k, v = (_random(device, sum(counts), heads, 64) for heads in (8, 2, 2))
+    table = sb.Rope.make_table(torch.rand(32, device=device), 1024)
+    rope = sb.Rope(table, "neox", random_norm(64, device), random_norm(64, device))
+    inputs = [q, k, v, table, rope.q_norm.weight, rope.k_norm.weight, *layout.values()]
+    return inputs, lambda: sb.attention(q, **layout, new_kv=(k, v), rope=rope, out_dtype=torch.float32)
+
+
+def _sample(device):
+    logits = torch.randn(3, 5000, device=device)
+    settings = {name: torch.rand(3, device=device) for name in ("temperature", "top_p")}
+    settings |= {name: ints([3, 40, 500], device) for name in ("top_k", "seed", "position")}
+    return [logits, *settings.values()], lambda: sb.sample(logits, **settings)[1]
+
+
+# Each takes a device, and returns the input tensors and a function that runs the op on them.
+CALLS = {
+    "short linear": lambda device: _linear(device, 1, 1024),
+    "long linear": lambda device: _linear(device, 8, 8192),
+    "prefill linear": lambda device: _linear(device, 1000, 1024),
+    "fp8 linear": _fp8_linear,
+    "quantize": _quantize,
+    "decode": lambda device: _attention(device, [1, 2]),
+    "prefill": lambda device: _attention(device, [80, 7]),
+    "sample": _sample,
+}
