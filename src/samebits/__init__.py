@@ -1,6 +1,31 @@
+"""Low-latency LLM decode kernels in Triton that give the same bits in any batch."""
+
+from samebits.engine.request import Completion, SamplingParams
+from samebits.llm import LLM
+from samebits.numerics import NUMERICS_VERSION, fingerprint
 from samebits.operands import Fp8Weight, Mxfp4Weight, Norm, Rope, Temperature
-from samebits.ops.linear import linear
-from samebits.ops.rows import quantize, rms_norm
 from samebits.ops.append import append_kv
 from samebits.ops.attention import attention
+from samebits.ops.linear import linear
+from samebits.ops.rows import quantize, rms_norm
 from samebits.ops.sample import logprobs, sample
+
+__all__ = [
+    "LLM",
+    "NUMERICS_VERSION",
+    "Completion",
+    "Fp8Weight",
+    "Mxfp4Weight",
+    "Norm",
+    "Rope",
+    "SamplingParams",
+    "Temperature",
+    "append_kv",
+    "attention",
+    "fingerprint",
+    "linear",
+    "logprobs",
+    "quantize",
+    "rms_norm",
+    "sample",
+]

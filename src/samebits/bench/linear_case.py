@@ -4,65 +4,82 @@ import functools
 
 import torch
 
-import samebits as sb
-from samebits.bench.timing import copies_for, graph_time
+from samebits.bench.timing import copies_for
 from samebits.kernels.linear import LinearArgs
 from samebits.operands import FP8
+from samebits.ops.launch import cdiv
 from samebits.ops.linear import Options, run
 from samebits.ops.linear_rule import Problem, Schedule
+from samebits.reference.linear import dequantize
+from samebits.reference.rows import spread_scale
+
+_STORAGE = {16: torch.bfloat16, 8: FP8, 4: torch.uint8}
+
+
+def _random(*shape: int, dtype: torch.dtype, filled: bool = True) -> torch.Tensor:
+    data = torch.empty(shape, device="cuda", dtype=dtype)
+    if not filled:
+        return data
+    return (
+        data.random_() if dtype == torch.uint8 else data.copy_(torch.randn_like(data, dtype=torch.bfloat16))
+    )
 
 
 @functools.lru_cache(1)
-def _weights(n: int, k: int, bits: int, k_major: bool, copies: int) -> tuple[torch.Tensor, ...]:
-    data = torch.randn((copies, n, k) if k_major else (copies, k, n), device="cuda", dtype=torch.bfloat16)
-    data = data.to(FP8) if bits == 8 else data
+def _weights(n: int, k: int, bits: int, k_major: bool, filled: bool) -> tuple[torch.Tensor, ...]:
+    copies, stored = copies_for(n * k * bits // 8) if filled else 1, k // 2 if bits == 4 else k
+    data = _random(copies, *((n, stored) if k_major else (stored, n)), dtype=_STORAGE[bits], filled=filled)
     return (data if k_major else data.mT).unbind()
 
 
 class LinearCase:
-    """A problem with plain or per-tensor FP8 weights. Its prologue is a norm, and per-token quantising."""
+    """A bare product, over enough copies of the weight that L2 is cold. Unfilled, it can only be compiled."""
 
-    def __init__(self, problem: Problem, cold: bool = True) -> None:
-        self.problem = problem
-        self.bytes = problem.n * problem.k * problem.weight_bits // 8
-        copies = copies_for(self.bytes) if cold else 1
-        self.weights = _weights(problem.n, problem.k, problem.weight_bits, problem.k_major, copies)
-        x = torch.randn(problem.rows, problem.k, device="cuda", dtype=torch.bfloat16)
-        self.x = x.to(FP8) if problem.x_bits == 8 and not problem.prologue else x
-        self.scale = torch.full((), 0.125, device="cuda")
-        self.norm = sb.Norm(torch.rand(problem.k, device="cuda", dtype=torch.bfloat16), 1e-5)
-        self.out = x.new_empty(problem.rows, problem.n // (1 + problem.gated))
+    def __init__(self, problem: Problem, filled: bool = True) -> None:
+        rows, n, k = problem[:3]
+        self.problem, self.bytes = problem, n * k * problem.weight_bits // 8
+        self.weights = _weights(n, k, problem.weight_bits, problem.k_major, filled)
+        # A graph of this many calls lasts about a millisecond.
+        self.copies, self.calls = len(self.weights), min((4 << 30) // (self.bytes * cdiv(rows, 128)) + 1, 128)
+        self.x = _random(rows, k, dtype=_STORAGE[problem.x_bits], filled=filled)
+        self.out = torch.empty(rows, n, device="cuda", dtype=torch.bfloat16)
+
+        def scales(*shape: int, value: float = 0.125, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+            return torch.full(shape, value, device="cuda", dtype=dtype)
+
+        span = problem.scale_span
+        self.x_scale = None if problem.x_bits == 16 else scales(rows, cdiv(k, span)) if span else scales()
+        self.scale = (
+            scales(cdiv(n, span), cdiv(k, span)) if span else scales() if problem.weight_bits == 8 else None
+        )
+        if problem.weight_bits == 4:
+            self.scale = scales(n, k // 32, value=124, dtype=torch.uint8)
+        self.options = Options(
+            {16: "plain", 8: "fp8", 4: "mxfp4"}[problem.weight_bits],
+            (span, span) if span else None,
+        )
 
     def call(self, index: int, schedule: Schedule | None = None) -> torch.Tensor:
-        problem = self.problem
-        fp8 = problem.weight_bits == 8
         args = LinearArgs(
-            self.x,
-            self.scale if self.x.dtype == FP8 else None,
-            self.norm.weight if problem.prologue else None,
-            self.weights[index],
-            self.scale if fp8 else None,
-            *[None] * 4,
-            self.out,
-            None,
+            self.x, self.x_scale, None, self.weights[index], self.scale, None, None, None, None, self.out
         )
-        options = Options(
-            "fp8" if fp8 else "plain",
-            eps=self.norm.eps if problem.prologue else None,
-            dynamic="token" if problem.prologue and problem.x_bits == 8 else None,
-            activation="swiglu" if problem.gated else None,
-            schedule=schedule,
-        )
-        return run(args, options)
+        return run(args, self.options._replace(schedule=schedule))
 
     def cublas(self, index: int) -> torch.Tensor:
-        """The bare product."""
+        """The same product, for 16-bit or per-tensor FP8 operands."""
         weight = self.weights[index]
-        if self.x.dtype == FP8:
-            return torch._scaled_mm(self.x, weight.T, self.scale, self.scale, out_dtype=torch.bfloat16)
-        return torch.nn.functional.linear(self.x, weight)
+        if self.x_scale is None or self.scale is None:
+            return torch.nn.functional.linear(self.x, weight)
+        return torch._scaled_mm(self.x, weight.T, self.x_scale, self.scale, out_dtype=torch.bfloat16)
 
-    def time(self, call: object, replays: int = 9) -> float:
-        """Microseconds a call, from graphs that last about a millisecond."""
-        work = self.bytes * max(self.problem.rows // 128, 1)
-        return graph_time(call, len(self.weights), min(max((4 << 30) // work, 4), 128), replays)
+    def tinygemm(self, index: int) -> torch.Tensor:
+        from flashinfer.gemm import tinygemm_bf16
+
+        tinygemm_bf16(self.x, self.weights[index], self.out, use_pdl=True)
+        return self.out
+
+    def expected(self) -> torch.Tensor:
+        weight = torch.empty(self.problem.n, self.problem.k, device="cuda")
+        dequantize(weight, 0, self.weights[0], self.scale, self.options.block)
+        x = self.x.float()
+        return (x if self.x_scale is None else x * spread_scale(self.x_scale, x)) @ weight.T

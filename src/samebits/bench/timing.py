@@ -50,4 +50,6 @@ def read_bandwidth() -> float:
     block = 8192
     data = torch.randint(1 << 30, (1 << 29,), dtype=torch.int32, device="cuda")
     out = data.new_empty(len(data) // block)
-    return data.nbytes / graph_time(lambda _: _read_kernel[(len(out),)](data, out, block, num_warps=8), calls=4)
+    return data.nbytes / graph_time(
+        lambda _: _read_kernel[(len(out),)](data, out, block, num_warps=8), calls=4
+    )

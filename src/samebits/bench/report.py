@@ -1,0 +1,68 @@
+"""Measurements, as a table and as JSON."""
+
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from typing import Any
+
+import torch
+from rich import box
+from rich.table import Table
+
+from samebits.numerics import fingerprint
+
+ABSENT = "absent"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Microseconds for one case. A peer's entry is its time, or why it has none."""
+
+    suite: str
+    case: str
+    time: float
+    bytes: int | None = None  # that the case must read
+    peers: dict[str, float | str] = field(default_factory=dict)
+
+    @property
+    def ratio(self) -> float | None:
+        """Our speed over the best peer's."""
+        times = [time for time in self.peers.values() if not isinstance(time, str)]
+        return min(times) / self.time if times else None
+
+
+def version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return ABSENT
+
+
+def as_json(measurements: list[Measurement], bandwidth: float) -> dict[str, Any]:
+    return {
+        "card": torch.cuda.get_device_name(),
+        "fingerprint": fingerprint(),
+        "versions": {name: version_of(name) for name in ("torch", "triton", "flashinfer-python", "vllm")},
+        "read_bytes_per_microsecond": bandwidth,
+        "unit": "microseconds",
+        "measurements": [
+            {**asdict(m), "floor": m.bytes and m.bytes / bandwidth, "ratio": m.ratio} for m in measurements
+        ],
+    }
+
+
+def as_table(suite: str, measurements: list[Measurement], bandwidth: float) -> Table:
+    def shown(time: float | str | None) -> str:
+        return time if isinstance(time, str) else "" if time is None else f"{time:.{2 if time < 100 else 0}f}"
+
+    peers = list(dict.fromkeys(peer for m in measurements for peer in m.peers))
+    title = f"{suite}: microseconds on {torch.cuda.get_device_name()}, which reads {bandwidth / 1e6:.2f} TB/s"
+    table = Table("case", title=title, box=box.MARKDOWN)
+    for column in ("samebits", *peers, "floor", "of bandwidth", "vs best peer"):
+        table.add_column(column, justify="right")
+    for m in measurements:
+        floor = m.bytes and m.bytes / bandwidth
+        times = map(shown, (m.time, *(m.peers.get(peer) for peer in peers), floor))
+        table.add_row(
+            m.case, *times, f"{floor / m.time:.0%}" if floor else "", f"{m.ratio:.2f}x" if m.ratio else ""
+        )
+    return table

@@ -1,0 +1,1 @@
+"""Requests, pages and the scheduler, which know no torch, and the runner that drives the device."""

@@ -1,0 +1,18 @@
+"""What results may depend on besides their inputs."""
+
+import torch
+import triton
+
+from samebits.ops.launch import target_of
+
+# Raised by any change to the bits of a result.
+NUMERICS_VERSION = 1
+
+
+def fingerprint(device: torch.device | str = "cuda") -> str:
+    """A name for the arithmetic of `device`. Equal inputs give equal bits under one fingerprint."""
+    target = target_of(torch.device(device))
+    if target is None:
+        kind = torch.backends.cpu.get_cpu_capability().lower()
+        return f"cpu-{kind}-torch{torch.__version__}-n{NUMERICS_VERSION}"
+    return f"sm{target.arch}-triton{triton.__version__}-n{NUMERICS_VERSION}"

@@ -1,0 +1,186 @@
+"""`LLM` on a tiny random checkpoint."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+import samebits as sb
+from tests.support.checkpoints import TINY, save_tiny, their_logits
+from tests.support.prompts import mixed_params, random_prompts
+
+pytestmark = pytest.mark.large
+VOCABULARY = TINY["vocab_size"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"), "qwen3", eos_token_id=None)
+
+
+@pytest.fixture(scope="module")
+def llm(folder, device):
+    return sb.LLM(folder, device, max_batch=32)
+
+
+def greedy(tokens, **more):
+    return sb.SamplingParams(max_tokens=tokens, **more)
+
+
+def test_greedy_tokens_are_the_likeliest_under_transformers(llm, folder):
+    (done,) = llm.generate([[5, 6, 7]], greedy(40))
+    logits = their_logits(folder, tokens=torch.tensor(done.prompt_token_ids + done.token_ids))
+    want = logits[2:-1].log_softmax(-1)
+    assert (done.finish_reason, done.text, len(done.token_ids)) == ("length", "", 40)
+    torch.testing.assert_close(torch.tensor(done.logprobs), want.amax(-1), rtol=0, atol=0.1)
+    torch.testing.assert_close(want[range(40), done.token_ids], want.amax(-1), rtol=0, atol=0.1)
+
+
+def test_a_tight_cache_small_chunks_and_few_rows_change_no_bit(llm, folder, device):
+    prompts, params = random_prompts(12, VOCABULARY, 130), mixed_params(12, 30)
+    tight = sb.LLM(folder, device, max_batch=3, cache_tokens=256, graphs=False)
+    tight.engine.scheduler.chunk_tokens = 17
+    assert tight.generate(prompts, params) == llm.generate(prompts, params)
+    assert tight.score(prompts) == llm.score(prompts)
+
+
+@pytest.mark.parametrize("quantize", ["fp8", "fp8-weights"])
+def test_a_quantised_model_keeps_the_contract(folder, device, quantize):
+    llm = sb.LLM(folder, device, quantize=quantize, max_batch=20)
+    prompts, params = random_prompts(20, VOCABULARY, 100), mixed_params(20, 12)
+    together = llm.generate(prompts, params)
+    assert together[:4] == [
+        llm.generate([prompt], p)[0] for prompt, p in zip(prompts[:4], params, strict=False)
+    ]
+    scores = llm.score([done.prompt_token_ids + done.token_ids for done in together])
+    assert [s[-len(done.logprobs) :] for s, done in zip(scores, together, strict=True)] == [
+        d.logprobs for d in together
+    ]
+
+
+def test_a_stop_token_ends_one_request_only(llm):
+    (free,) = llm.generate([[9]], greedy(20, temperature=1.0, seed=1))
+    stop = free.token_ids[6]
+    params = [greedy(20, temperature=1.0, seed=1, stop_token_ids=stops) for stops in ([stop], [])]
+    stopped, other = llm.generate([[9], [9]], params)
+    assert (stopped.token_ids, stopped.finish_reason) == (
+        free.token_ids[: free.token_ids.index(stop) + 1],
+        "stop",
+    )
+    assert other == free
+
+
+def test_the_drawn_seed_repeats_the_result(llm):
+    first, second = llm.generate([[3, 4]] * 2, greedy(20, temperature=1.0))
+    assert first.seed != second.seed and first.token_ids != second.token_ids
+    assert llm.generate([3, 4], greedy(20, temperature=1.0, seed=first.seed)) == [first]
+
+
+def test_tempered_log_probabilities(llm):
+    raw, tempered = llm.generate(
+        [[8]] * 2, [greedy(9, temperature=0.5, seed=2, tempered=t) for t in (False, True)]
+    )
+    assert raw.token_ids == tempered.token_ids and raw.logprobs != tempered.logprobs
+    assert llm.score([[8, *raw.token_ids]]) == [raw.logprobs]
+    assert llm.score([[8, *raw.token_ids]], temperature=0.5) == [tempered.logprobs]
+
+
+def test_the_context_ends_a_generation(llm):
+    (done,) = llm.generate([[1] * 509], greedy(100))
+    assert (len(done.token_ids), done.finish_reason) == (3, "length")
+    assert llm.score([done.prompt_token_ids + done.token_ids])[0][-3:] == done.logprobs
+
+
+def test_nothing_to_do(llm):
+    assert llm.generate([]) == []
+    assert llm.score([[4], [4, 5]])[0] == []
+
+
+@pytest.mark.parametrize(
+    ("prompts", "params", "message"),
+    [
+        ([[1], []], None, r"prompts\[1\] has 0 tokens"),
+        ([[1] * 512], None, "has 512 tokens; it must have from 1 to 511"),
+        ([[1, VOCABULARY]], None, f"token id {VOCABULARY}"),
+        ([[-1]], None, "token id -1"),
+        ([[1.5]], None, "integer token ids"),
+        (["text"], None, "no tokenizer"),
+        (None, None, "prompts is a NoneType"),
+        ([[1], [2]], [sb.SamplingParams()], "one for each of 2 prompts"),
+        ([[1]], {"max_tokens": 3}, "SamplingParams"),
+    ],
+)
+def test_bad_input_is_named(llm, prompts, params, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        llm.generate(prompts, params)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"max_tokens": 0},
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 0},
+        {"top_k": 1.5},
+        {"seed": 2**63},
+        {"stop_token_ids": 3},
+    ],
+)
+def test_bad_settings_are_named(wrong):
+    with pytest.raises(ValueError, match=next(iter(wrong))):
+        sb.SamplingParams(**wrong)
+
+
+def test_an_interrupted_call_leaves_nothing_behind(llm):
+    prompts, params = random_prompts(40, VOCABULARY, 40), mixed_params(40, 6)
+    want, free = llm.generate(prompts, params), llm.engine.scheduler.pool.free
+    with (
+        mock.patch.object(llm.engine.runner, "decode", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        llm.generate(prompts, params)
+    assert llm.engine.scheduler.pool.free == free
+    assert llm.generate(prompts, params) == want
+
+
+def test_threads_take_turns(llm):
+    prompts, params = random_prompts(6, VOCABULARY, 40), mixed_params(6, 10)
+    with ThreadPoolExecutor(3) as pool:
+        apart = [done for (done,) in pool.map(llm.generate, prompts, params)]
+    assert apart == llm.generate(prompts, params)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [True, False])
+def test_no_compile_and_no_host_sync_after_start_up(tmp_path, graphs):
+    """A geometry of its own, so that no other test has compiled its kernels."""
+    llm = sb.LLM(
+        save_tiny(tmp_path, hidden_size=192 + 64 * graphs, max_position_embeddings=1024),
+        "cuda",
+        max_batch=40,
+        graphs=graphs,
+    )
+    compiles = []
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = lambda **about: compiles.append(about["repr"])
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for count in (1, 2, 15, 16, 17, 40):
+                for prompts in ([[1] * (count * 16)], [[1]] * count, random_prompts(count, VOCABULARY, 600)):
+                    assert len(llm.generate(prompts, mixed_params(len(prompts), 20))) == len(
+                        llm.score(prompts)
+                    )
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert not compiles
+
+
+def test_importing_the_package_leaves_transformers_alone():
+    subprocess.run(
+        [sys.executable, "-c", "import sys, samebits; sys.exit('transformers' in sys.modules)"], check=True
+    )
