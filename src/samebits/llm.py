@@ -138,7 +138,7 @@ class LLM:
         """Check every prompt before any runs. Each must leave `room` in the context."""
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         if not isinstance(prompts, Sequence):
-            raise TypeError(f"{name} is a {type(prompts).__name__}; it must be a list of prompts")
+            raise TypeError(f"{name} is a {type(prompts).__name__}; it must be a list")
         if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)):
             prompts = [prompts]
         return [
@@ -156,7 +156,7 @@ class LLM:
             raise TypeError(f"{name} must be a string or a list of integer token ids") from None
         if not 0 < len(ids) <= limit:
             raise ValueError(
-                f"{name} has {len(ids)} tokens; it must have from 1 to {limit}, in a context of {self.context}"
+                f"{name} has {len(ids)} tokens; it must have from 1 to {limit} (context {self.context})"
             )
         for token in (min(ids), max(ids)):
             if not 0 <= token < self.spec.vocabulary:

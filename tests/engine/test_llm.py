@@ -13,7 +13,7 @@ import samebits as sb
 from tests.support.checkpoints import TINY, save_tiny, their_logits
 from tests.support.prompts import mixed_params, random_prompts
 
-pytestmark = pytest.mark.large
+pytestmark = [pytest.mark.large, pytest.mark.xdist_group("tiny model")]
 VOCABULARY = TINY["vocab_size"]
 
 
@@ -48,6 +48,7 @@ def test_a_tight_cache_small_chunks_and_few_rows_change_no_bit(llm, folder, devi
     assert tight.score(prompts) == llm.score(prompts)
 
 
+@pytest.mark.xdist_group("quantised")
 @pytest.mark.parametrize("quantize", ["fp8", "fp8-weights"])
 def test_a_quantised_model_keeps_the_contract(folder, device, quantize):
     llm = sb.LLM(folder, device, quantize=quantize, max_batch=20)
@@ -156,6 +157,7 @@ def test_threads_take_turns(llm):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("start-up")
 @pytest.mark.parametrize("graphs", [True, False])
 def test_no_compile_and_no_host_sync_after_start_up(tmp_path, graphs):
     """A geometry of its own, so that no other test has compiled its kernels."""

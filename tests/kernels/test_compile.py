@@ -50,5 +50,5 @@ def test_the_rule_keeps_numerics_apart_from_schedule(form, n, k):
     ]
     assert len({s.segments for s in schedules}) == 1
     for s in schedules:
-        stack = 1 if s.split == "serial" else s.segments
+        stack = 1 if s.split in linear_rule.UNSTACKED else s.segments
         assert stack * s.block_n >= MIN_HEIGHT and stack * s.block_m >= MIN_COLUMNS

@@ -25,7 +25,7 @@ def test_rms_norm_keeps_its_bits_alone_strided_and_in_place(device):
         assert_same_bits(sb.rms_norm(copy, norm, out=copy)[2:], whole[2:])
 
 
-@pytest.mark.parametrize("k", [100, 1000, 4096])
+@pytest.mark.parametrize("k", [100, 1000, 4096, 17000])
 @pytest.mark.parametrize("mode", ["token", "group", 0.013])
 def test_quantize_rounds_the_quotient_to_nearest(device, mode, k):
     x = (torch.randn(5, k, device=device) * torch.rand(5, k, device=device) ** 8 * 3).bfloat16()

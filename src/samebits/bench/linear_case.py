@@ -8,7 +8,8 @@ from samebits.bench.timing import copies_for
 from samebits.kernels.linear import LinearArgs
 from samebits.operands import FP8
 from samebits.ops.launch import cdiv
-from samebits.ops.linear import Options, run
+from samebits.ops.linear import run
+from samebits.ops.linear_launch import Options
 from samebits.ops.linear_rule import Problem, Schedule
 from samebits.reference.linear import dequantize
 from samebits.reference.rows import spread_scale

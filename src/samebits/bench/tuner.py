@@ -19,7 +19,7 @@ import torch
 from samebits.bench.linear_case import LinearCase
 from samebits.bench.timing import graph_time
 from samebits.ops import linear_rule
-from samebits.ops.launch import Target, cdiv, compile_ahead, target_of
+from samebits.ops.launch import COMPILE_THREADS, Target, cdiv, compile_ahead, target_of
 from samebits.ops.linear_rule import MIN_HEIGHT, ROW_CLASSES, Problem, Schedule, Tiling
 
 FORMATS = {
@@ -29,11 +29,11 @@ FORMATS = {
     "w4x16": Problem(0, 0, 0, 4, 16),
     "blocks": Problem(0, 0, 0, 8, 8, scale_span=128),
     "kn16": Problem(0, 0, 0, k_major=False),
-    "kn8": Problem(0, 0, 0, 8, 8, k_major=False),
+    "kn8": Problem(0, 0, 0, 8, 8, k_major=False, paired=True),
 }
 # One shape of each width class is tuned at every row count, and the others where launches are shortest.
 SHAPES = ((896, 5120), (2048, 8192), (4096, 4096), (6144, 4096), (7168, 5120), (28672, 4096))
-SMALL_BATCH_SHAPES = ((1024, 2048), (2048, 2048), (3072, 2048), (4096, 14336), (16384, 2048))
+SMALL_BATCH_SHAPES = ((2048, 2048), (3072, 2048), (4096, 14336), (16384, 2048))
 
 
 class Timing(NamedTuple):
@@ -42,51 +42,40 @@ class Timing(NamedTuple):
     microseconds: float
 
 
-def _streaming(p: Problem, segments: int) -> Iterator[Tiling]:
+def _stacked(p: Problem, segments: int) -> Iterator[Tiling]:
     """Tilings for few rows, where the time goes in reading the weights."""
-    shapes = [("stacked", MIN_HEIGHT, min(p.rows, 128 // segments))]
-    if p.rows * segments == 128 or (p.rows * segments > 128 and p.rows <= 64):
-        shapes.append(("stacked", MIN_HEIGHT, 64 // segments))
-    if segments > 1 and not p.k_major:
-        shapes.append(("serial", MIN_HEIGHT, p.rows))
-    for (split, height, tokens), (depth, stages) in product(shapes, ((256, 3), (256, 4), (256, 6), (512, 5))):
-        for prefetch in (16, 32, 64) if p.rows == ROW_CLASSES[0] else (32,):
-            yield Tiling(split, height, tokens, depth, 4, stages, prefetch)
-    if linear_rule.can_reside(p):
-        for warps, prefetch in product((4, 8), (0, 64)):
-            yield Tiling("resident", MIN_HEIGHT, p.rows, 256, warps, 1, prefetch)
+    fewest = p.rows == ROW_CLASSES[0]
+    if fewest or p.rows * segments <= 128:
+        depths = [(256, 3), (256, 4), (256, 6), *([(128, 6), (512, 5)] if fewest else [])]
+        for (depth, stages), prefetch in product(depths, (16, 32, 64) if fewest else (32,)):
+            yield Tiling("stacked", MIN_HEIGHT, p.rows, depth, 4, stages, prefetch)
 
 
-def _multiplying(p: Problem, segments: int, target: Target) -> Iterator[Tiling]:
-    """Tilings for many rows, of which only those that give the GPU a sensible number of blocks."""
-    tiles = [(64, 32, 4, 8), (64, 64, 4, 6), (64, 128, 4, 4), (128, 64, 4, 4), (128, 128, 8, 5)]
-    if segments == 1:
-        tiles += [(128, 128, 4, 3), (256, 128, 8, 4), (128, 256, 8, 4)]
-    for height, tokens, warps, stages in tiles:
-        waves = cdiv(p.n, height) * cdiv(p.rows, tokens) / target.sms
-        area = height * tokens
-        if (
-            tokens <= p.rows
-            and (waves > 0.3 or area <= 2048)
-            and (waves < 4 or area >= min(128 * p.rows, 8192))
-        ):
-            # Describing the operands to the copy engine costs the host more than a small call takes.
-            yield Tiling("serial", height, tokens, 128, warps, stages, 0 if p.rows > 256 else 16, p.rows > 64)
+def _unstacked(p: Problem, segments: int, target: Target) -> Iterator[Tiling]:
+    """Serial and spread tilings, of which only those that give the GPU a sensible number of blocks."""
+    tiles = [(64, 16, 256, 4, 5), (64, 32, 256, 4, 4), (64, 64, 128, 4, 6), (64, 128, 128, 4, 4)]
+    tiles += [(128, 64, 128, 4, 4), (128, 128, 128, 8, 5)]
+    large = [(128, 128, 128, 4, 3), (256, 128, 128, 8, 4), (128, 256, 128, 8, 4)]
+    for split, ways in {"serial": 1, "spread": segments}.items():
+        for tile in tiles + large if ways == segments else tiles:
+            height, tokens = tile[:2]
+            waves = cdiv(p.n, height) * cdiv(p.rows, tokens) * ways / target.sms
+            fits = tokens <= max(p.rows, 16) <= (tokens * 4 if tokens < 64 else math.inf)
+            crowded = waves > 4 and (split == "spread" or height * tokens < min(64 * p.rows, 8192))
+            if fits and waves > 0.3 and not crowded and (split == "serial" or segments > 1):
+                # Describing the operands to the copy engine costs the host more than a small call takes.
+                yield Tiling(split, *tile, 0 if p.rows > 256 else 32, p.rows > 64)
 
 
 def candidates(p: Problem, target: Target) -> dict[Tiling, Schedule]:
     segments = linear_rule.count_segments(p.n, p.k)
-    tilings = [
-        *(_streaming(p, segments) if p.rows <= 64 else ()),
-        *(_multiplying(p, segments, target) if p.rows >= 64 else ()),
-    ]
+    tilings = [*(_stacked(p, segments) if p.rows <= 64 else ()), *_unstacked(p, segments, target)]
     return {tiling: linear_rule.fit(tiling, p, target) for tiling in tilings}
 
 
 def _compile(trials: dict[Problem, dict[Tiling, Schedule]]) -> None:
     """In a worker: fill Triton's cache on disk."""
-    torch.set_num_threads(1)
-    with compile_ahead(torch.device("cuda")):
+    with compile_ahead(torch.device("cuda"), threads=1):
         for problem, schedules in trials.items():
             case = LinearCase(problem, filled=False)
             for schedule in set(schedules.values()):
@@ -98,10 +87,10 @@ def measure(formats: Sequence[str]) -> Iterator[Timing]:
     assert target is not None
     jobs = []
     for form, (n, k) in product(formats, SHAPES + SMALL_BATCH_SHAPES):
-        base = FORMATS[form]._replace(n=n, k=k, tma=target.arch >= 90 and form != "w4x16")
+        base = FORMATS[form]._replace(n=n, k=k, tma=target.arch >= 90 and form not in ("w4x16", "kn8"))
         for counts in (ROW_CLASSES[:3], ROW_CLASSES[3:]) if (n, k) in SHAPES else (ROW_CLASSES[:1],):
             jobs.append({p: candidates(p, target) for p in (base._replace(rows=rows) for rows in counts)})
-    workers = max(torch.get_num_threads() - 1, 1)
+    workers = max(COMPILE_THREADS - 1, 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         for job, _ in zip(jobs, pool.map(_compile, jobs), strict=True):
             for problem, schedules in job.items():

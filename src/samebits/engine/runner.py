@@ -144,7 +144,7 @@ class Runner:
         return next(size for size in self._sizes if size >= count)
 
     def _seat(self, requests: list[Request], joining: Sequence[Request] = (), *words: torch.Tensor) -> None:
-        """Move the rows of `requests` to the front, on the device. Those `joining` bring theirs as `words`."""
+        """Move the rows of `requests` to the front on the device. Those `joining` bring theirs as `words`."""
         pool = torch.cat([self._rows.words[: len(self._seated)], *words, self._padding])
         place = {request: index for index, request in enumerate([*self._seated, *joining])}
         size = self._size(len(requests))

@@ -9,21 +9,24 @@ from samebits.kernels.formats import narrow, read_scale, unscale
 
 
 @triton.jit
-def weight_rows(tile: tl.tensor, lane: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The weight row behind each lane of a tile, and whether it exists.
+def weight_rows(
+    tile: tl.tensor, lane: tl.tensor, c: tl.constexpr, unit: tl.constexpr = 1
+) -> tuple[tl.tensor, tl.tensor]:
+    """The weight row behind each lane of a tile, and whether it exists. Both count `unit` rows as one.
 
     A gated tile alternates 8 gate rows with their 8 up rows, which puts each pair in one thread.
     """
     if c.activation is None:
-        column = tile * c.block_n + lane
+        column = tile * (c.block_n // unit) + lane
         row = column
     else:
-        column = tile * (c.block_n // 2) + lane // 16 * 8 + lane % 8
-        row = column + lane // 8 % 2 * c.columns
+        run: tl.constexpr = 8 // unit
+        column = tile * (c.block_n // unit // 2) + lane // (2 * run) * run + lane % run
+        row = column + lane // run % 2 * (c.columns // unit)
     if c.n % c.block_n == 0:
         return row, tl.full(lane.shape, True, tl.int1)
     else:
-        return row, column < c.columns
+        return row, column < c.columns // unit
 
 
 @triton.jit

@@ -17,8 +17,22 @@ def widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         bits = stored.to(tl.uint16)
         half = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
         return tl.where(bits & 0x7F == 0x7F, float("nan"), half.to(tl.float32) * 256.0).to(dtype)
+    elif stored.dtype == tl.float8e4nv and dtype == tl.bfloat16:
+        # The direct conversion runs on the slow special-function units.
+        bits = stored.to(tl.float16).to(tl.float32).to(tl.uint32, bitcast=True)
+        return (bits >> 16).to(tl.uint16).to(dtype, bitcast=True)
     else:
         return stored.to(dtype)
+
+
+@triton.jit
+def pick_byte(pairs: tl.tensor, byte: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """The low or high e4m3 value of each 16 bits. Where it can, one instruction picks four."""
+    if dtype == tl.uint8:
+        return (pairs >> 8 * byte).to(dtype)
+    else:
+        code: tl.constexpr = "prmt.b32 $0, $1, $2, 0x7531;" if byte else "prmt.b32 $0, $1, $2, 0x6420;"
+        return tl.inline_asm_elementwise(code, "=r,r,r", [pairs], tl.uint8, True, 4).to(dtype, bitcast=True)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ PDL_MODES = ("off", "safe", "early")
 PLANS_KEPT = 4096
 # Unless it is offered this many registers, ptxas saves them by waiting for loads a few at a time.
 LATENCY_REGISTERS = 168
+COMPILE_THREADS = min(os.cpu_count() or 1, 16)
 
 
 class Target(NamedTuple):
@@ -62,7 +64,7 @@ _requested: ContextVar[list[Any] | None] = ContextVar("requested", default=None)
 
 
 @contextlib.contextmanager
-def compile_ahead(device: torch.device) -> Iterator[None]:
+def compile_ahead(device: torch.device, threads: int = COMPILE_THREADS) -> Iterator[None]:
     """Inside, an op that has not run before only asks for its kernels, and its outputs are undefined.
 
     They are compiled side by side, and are loaded on `device` by the end of the block.
@@ -74,7 +76,7 @@ def compile_ahead(device: torch.device) -> Iterator[None]:
 
     requested: list[Any] = []
     token = _requested.set(requested)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         try:
             with triton.AsyncCompileMode(pool):
                 yield

@@ -4,12 +4,11 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from samebits.kernels.linear import MX_BLOCK, LinearArgs, LinearConfig, linear_kernel
+from samebits.kernels.linear import LinearArgs
 from samebits.kernels.rows import GROUP, RowsArgs
 from samebits.operands import FLOATS, FP8, HALVES, Fp8Weight, Mxfp4Weight, Norm, Scale, Temperature, Weight
-from samebits.ops import launch, linear_rule
+from samebits.ops import launch
 from samebits.ops.checks import (
     Meta,
     as_scale,
@@ -21,26 +20,12 @@ from samebits.ops.checks import (
     plan_output,
     restore,
 )
-from samebits.ops.launch import LATENCY_REGISTERS, PDL_MODES, PLANS_KEPT, Launch, cdiv
-from samebits.ops.linear_rule import Problem, Schedule
+from samebits.ops.launch import PDL_MODES, PLANS_KEPT, cdiv
+from samebits.ops.linear_launch import Launches, Options, flat_strides, plan_launches
 from samebits.ops.rows import DYNAMIC_SCALES, norm_parts, transform
 from samebits.reference import linear as reference
 
 ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "swiglu_oss")
-
-
-class Options(NamedTuple):
-    """The arguments of `linear` that are not tensors or scales."""
-
-    format: str = "plain"  # of the weight; or "fp8" or "mxfp4"
-    block: tuple[int, int] | None = None
-    eps: float | None = None
-    dynamic: str | None = None  # "token" or "group"
-    activation: str | None = None
-    warmth: tuple[int, int, float] | None = None  # the temperature's columns, floor_scale and attn_scale
-    out_dtype: torch.dtype | None = None
-    pdl: str = "safe"
-    schedule: Schedule | None = None  # the tuner's, in place of the rule's
 
 
 def linear(
@@ -92,14 +77,8 @@ def run(args: LinearArgs, options: Options) -> torch.Tensor:
     elif out.data_ptr() == args.x.data_ptr() and out.numel():
         raise ValueError("out is x; it must be another tensor, since x is read while out is written")
 
-    if plan.launch is not None:
-        tiles: Any = (None, None)
-        if plan.tilings is not None:
-            tiles = (
-                TensorDescriptor(args.weight, *plan.tilings[0]),
-                TensorDescriptor(args.x, *plan.tilings[1]),
-            )
-        plan.launch(LinearArgs(*args[:-1], out), *tiles)
+    if plan.launches is not None:
+        plan.launches(LinearArgs(*args[:-1], out))
     elif plan.route == "prologue":
         rows = RowsArgs(args.x, args.norm_weight, args.x_scale, None)
         x, x_scale = transform(rows, options.eps, plan.quantize, options.pdl)
@@ -117,16 +96,11 @@ def run(args: LinearArgs, options: Options) -> torch.Tensor:
     return out
 
 
-# A TMA descriptor's shape, strides and block shape.
-_Tiling = tuple[list[int], list[int], list[int]]
-
-
 class _Plan(NamedTuple):
     route: str
     out: Meta
     quantize: str | None = None
-    launch: Launch | None = None
-    tilings: tuple[_Tiling, _Tiling] | None = None
+    launches: Launches | None = None
 
 
 def _check_input_scale(m: LinearArgs, o: Options) -> tuple[str | None, str | None]:
@@ -208,40 +182,6 @@ def _check(m: LinearArgs, o: Options) -> Meta:
     return out
 
 
-def _strides(m: LinearArgs, blocked: bool) -> LinearArgs:
-    """Strides with the leading dimensions as one, and 0 along which a scale repeats."""
-    leading = len(m.x.shape) - 1
-
-    def by_row(meta: Any) -> Any:
-        return meta and (meta.row_stride(leading), *meta.strides[leading:])
-
-    def repeats(scale: Any) -> bool:
-        return not isinstance(scale, Meta) or (scale.shape.numel() == 1 and len(scale.shape) <= leading)
-
-    per_row = isinstance(m.weight_scale, Meta) and m.weight_scale.shape.numel() > 1
-    return LinearArgs(
-        x=by_row(m.x),
-        x_scale=(0, 0) if repeats(m.x_scale) else (*by_row(m.x_scale), 0)[:2],
-        norm_weight=m.norm_weight and m.norm_weight.strides,
-        weight=m.weight.strides,
-        weight_scale=m.weight_scale.strides if blocked or per_row else (0, 0),
-        bias=m.bias and m.bias.strides,
-        positions=by_row(m.positions),
-        residual=by_row(m.residual),
-        out_scale=None,
-        out=by_row(m.out),
-    )
-
-
-def _weight_scaling(m: LinearArgs, o: Options) -> tuple[str | None, tuple[int, int]]:
-    if o.format == "mxfp4":
-        # BF16 holds a scaled MXFP4 value exactly. FP16 lacks the range, so there the sums are scaled.
-        return "mx" if m.x.dtype == torch.bfloat16 else "block", (1, MX_BLOCK.value)
-    if o.block is not None:
-        return "block", o.block
-    return "row" if o.format == "fp8" else None, (0, 0)
-
-
 @functools.lru_cache(PLANS_KEPT)
 def _plan(key: tuple[Any, ...], o: Options) -> _Plan:
     m = LinearArgs(*restore(key))
@@ -249,101 +189,12 @@ def _plan(key: tuple[Any, ...], o: Options) -> _Plan:
     quantize, x_scaling = _check_input_scale(m, o)
     if not out.shape.numel():
         return _Plan("empty", out)
-    has_prologue = o.eps is not None or quantize is not None
     target = launch.target_of(out.device)
     if target is None:
-        return _Plan("prologue" if has_prologue else "reference", out, quantize)
+        return _Plan("prologue" if o.eps is not None or quantize else "reference", out, quantize)
 
-    weight_scaling, scale_block = _weight_scaling(m, o)
-    strides = _strides(m._replace(out=out), weight_scaling in ("block", "mx"))
+    strides = flat_strides(m._replace(out=out), o)
     if any(steps and None in steps for steps in strides):
         return _Plan("compact", out)
-    scale_span = min(scale_block[1], GROUP.value) if weight_scaling == "block" else None
-    problem = Problem(
-        rows=out.shape[:-1].numel(),
-        n=m.weight.shape[0],
-        k=m.x.shape[-1],
-        weight_bits={"plain": 16, "fp8": 8, "mxfp4": 4}[o.format],
-        x_bits=8 if x_scaling else 16,
-        gated=o.activation is not None,
-        k_major=m.weight.strides[1] == 1 or m.weight.strides[0] != 1 or o.format == "mxfp4",
-        scale_span=scale_span or (GROUP.value if x_scaling == "group" else None),
-        prologue=has_prologue,
-        tma=target.arch >= 90 and _fits_tma(m, strides, o),
-    )
-    schedule = o.schedule or linear_rule.choose(problem, target)
-    if has_prologue and (not schedule.fused or quantize == "group"):
-        return _Plan("prologue", out, quantize)
-
-    warm_columns, floor_scale, attn_scale = o.warmth or (0, 1, 0.0)
-    config = LinearConfig(
-        n=problem.n,
-        k=problem.k,
-        columns=out.shape[-1],
-        segments=schedule.segments,
-        segment=linear_rule.segment_length(problem.k, schedule.segments),
-        packing=2 if o.format == "mxfp4" else 1,
-        weight_scaling=weight_scaling,
-        scale_block=scale_block,
-        x_scaling=x_scaling,
-        eps=o.eps,
-        quantize=quantize,
-        activation=o.activation,
-        warm_columns=warm_columns,
-        floor_scale=floor_scale,
-        attn_scale=float(attn_scale),
-        split=schedule.split,
-        block_n=schedule.block_n,
-        block_m=schedule.block_m,
-        block_k=schedule.block_k,
-        threads=32 * schedule.warps,
-        stages=schedule.stages,
-        k_major=problem.k_major,
-        pdl=target.overlaps(o.pdl),
-        early=o.pdl == "early",
-    )
-    grid = (cdiv(problem.n, schedule.block_n) * cdiv(problem.rows, schedule.block_m),)
-    prefetch = schedule.prefetch if 1 in strides.weight else 0
-    constants = (strides, problem.rows, prefetch, config)
-    main = Launch(
-        linear_kernel,
-        grid,
-        constants,
-        out.device,
-        target,
-        warps=schedule.warps,
-        stages=schedule.stages,
-        registers=LATENCY_REGISTERS if schedule.split == "resident" else None,
-    )
-    return _Plan(
-        "kernel", out, launch=main, tilings=_tilings(config, problem.rows, strides) if schedule.tma else None
-    )
-
-
-def _fits_tma(m: LinearArgs, strides: LinearArgs, o: Options) -> bool:
-    """Whether the copy engine can address x and the weight: aligned, with one contiguous dimension."""
-    n = m.weight.shape[0]
-    weight = strides.weight if strides.weight[1] == 1 or o.activation else strides.weight[::-1]
-    return (
-        o.format != "mxfp4"
-        and not (o.activation and n % 16)
-        and all(
-            inner == 1 and outer > 0 and outer * meta.dtype.itemsize % 16 == 0 and not meta.misalignment
-            for meta, (outer, inner) in ((m.x, strides.x), (m.weight, weight))
-        )
-    )
-
-
-def _tilings(c: LinearConfig, rows: int, strides: LinearArgs) -> tuple[_Tiling, _Tiling]:
-    row, column = strides.weight
-    if c.activation is not None:
-        weight = (
-            [c.n // 16, 2, 8, c.k],
-            [8 * row, c.columns * row, row, 1],
-            [c.block_n // 16, 2, 8, c.block_k],
-        )
-    elif c.k_major:
-        weight = ([c.n, c.k], [row, 1], [c.block_n, c.block_k])
-    else:
-        weight = ([c.k, c.n], [column, 1], [c.block_k, c.block_n])
-    return weight, ([rows, c.k], list(strides.x), [c.block_m, c.block_k])
+    launches = plan_launches(m._replace(out=out), strides, o, quantize, x_scaling, target)
+    return _Plan("kernels" if launches else "prologue", out, quantize, launches)

@@ -18,8 +18,10 @@ SEGMENTS_BY_WIDTH = {1024: 8, 3583: 4, 4224: 2, 7167: 4, 16384: 1, 1 << 31: 1}
 ROW_CLASSES = (8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 # Quantised dots give other bits on smaller tiles than these, which Hopper runs by another instruction.
 MIN_HEIGHT, MIN_COLUMNS = 64, 16
-# The longest segment, in bytes of one weight row, that a block can hold in registers on its way in.
-RESIDENT_BYTES = 1024
+UNSTACKED = ("serial", "spread")
+# Every block repeats a fused norm or quantising. That beats a kernel of its own only for so few rows, and
+# for segments of so few bytes that a block can hold its weights in registers on their way in.
+FUSED_ROWS, FUSED_SEGMENT_BYTES = 2, 512
 
 
 class Problem(NamedTuple):
@@ -31,6 +33,7 @@ class Problem(NamedTuple):
     gated: bool = False
     k_major: bool = True
     scale_span: int | None = None  # columns that share a scale, where it changes along K
+    paired: bool = False  # FP8 [K, N] weights, whose even and odd rows make a dot each
     prologue: bool = False  # x is normalised or quantised first
     tma: bool = False  # the copy engine can address both operands
 
@@ -57,7 +60,6 @@ class Schedule(NamedTuple):
     warps: int
     stages: int
     prefetch: int  # columns of each segment
-    fused: bool  # whether the prologue runs in the same kernel
     tma: bool
 
 
@@ -73,11 +75,6 @@ def segment_length(k: int, segments: int) -> int:
     return k if segments == 1 else cdiv(k, segments * 128) * 128
 
 
-def can_reside(p: Problem) -> bool:
-    segment = segment_length(p.k, count_segments(p.n, p.k))
-    return p.rows <= ROW_CLASSES[0] and segment * max(p.weight_bits, p.x_bits) <= 8 * RESIDENT_BYTES
-
-
 def class_of(p: Problem) -> str:
     """The table's key for a problem."""
     form = f"w{p.weight_bits}x{p.x_bits}"
@@ -86,7 +83,7 @@ def class_of(p: Problem) -> str:
     elif not p.k_major:
         form = "kn16" if p.weight_bits == 16 else "kn8"
     rows = ROW_CLASSES[min(bisect_left(ROW_CLASSES, p.rows), len(ROW_CLASSES) - 1)]
-    return f"{form} n<={width_class(p.n)} m<={rows}" + " short" * can_reside(p)
+    return f"{form} n<={width_class(p.n)} m<={rows}"
 
 
 def stage_bytes(p: Problem, height: int, columns: int, block_k: int) -> int:
@@ -96,29 +93,32 @@ def stage_bytes(p: Problem, height: int, columns: int, block_k: int) -> int:
 def fit(t: Tiling, p: Problem, target: Target) -> Schedule:
     segments = count_segments(p.n, p.k)
     segment = segment_length(p.k, segments)
-    stack = 1 if t.split == "serial" else segments
-    block_n = max(t.height // stack, 16 if p.gated else 1)
+    split = "serial" if t.split == "spread" and segments == 1 else t.split
+    stack = 1 if split in UNSTACKED else segments
+    walk = p.k if split == "serial" else segment
+    block_n = max(max(t.height, MIN_HEIGHT << p.paired) // stack, 16 if p.gated else 1)
     block_m = max(min(t.tokens, next_power_of_2(p.rows)), MIN_COLUMNS // stack)
     height, columns = stack * block_n, stack * block_m
 
     block_k = p.scale_span or min(t.depth * 8 // max(p.weight_bits, 8), max(next_power_of_2(segment), 32))
     if p.x_bits == 8:
-        block_k = max(block_k, p.scale_span or 128)
+        block_k = p.scale_span or (max(block_k, 128) if not p.paired else 128)
     # Room is left for the epilogue, and for a quantised tile once it is widened or turned.
-    spare = 4096 if p.weight_bits == p.x_bits and p.k_major else 4096 + 2 * height * block_k
+    spare = (
+        4096
+        if p.weight_bits == p.x_bits and (p.k_major or p.paired or p.x_bits == 16)
+        else 4096 + 2 * height * block_k
+    )
     while block_k > 128 and (
         (stack < segments and segment % block_k)
         or 2 * stage_bytes(p, height, columns, block_k) > target.shared_bytes - spare
     ):
         block_k //= 2
     stages = min(t.stages, (target.shared_bytes - spare) // stage_bytes(p, height, columns, block_k))
-    stages = max(min(stages, cdiv(segment if stack > 1 else p.k, block_k) + 1), 1)
+    stages = max(min(stages, cdiv(walk, block_k) + 1), 1)
 
-    prefetch = min(t.prefetch * 8192 // (height * p.weight_bits) // 64 * 64, segment if stack > 1 else p.k)
-    fused = t.split == "resident" and p.rows <= 2
-    return Schedule(
-        segments, t.split, block_n, block_m, block_k, t.warps, stages, prefetch, fused, t.tma and p.tma
-    )
+    prefetch = min(t.prefetch * 8192 // (height * p.weight_bits) // 64 * 64, walk)
+    return Schedule(segments, split, block_n, block_m, block_k, t.warps, stages, prefetch, t.tma and p.tma)
 
 
 @functools.cache
@@ -128,5 +128,7 @@ def table() -> dict[str, Tiling]:
 
 
 def choose(p: Problem, target: Target) -> Schedule:
-    key = class_of(p)
-    return fit(table().get(key) or table()[key.removesuffix(" short")], p, target)
+    segment_bytes = segment_length(p.k, count_segments(p.n, p.k)) * max(p.weight_bits, p.x_bits) // 8
+    if p.prologue and p.rows <= FUSED_ROWS and segment_bytes <= FUSED_SEGMENT_BYTES and not p.scale_span:
+        return fit(Tiling("resident", MIN_HEIGHT, FUSED_ROWS, 256, 4, 1, 64), p, target)
+    return fit(table()[class_of(p)], p, target)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.kernels.rows import GROUP, RowsArgs, RowsConfig, rows_kernel
+from samebits.kernels.rows import GROUP, LANES, RowsArgs, RowsConfig, rows_kernel
 from samebits.operands import FLOATS, FP8, Norm, Scale
 from samebits.ops import launch
 from samebits.ops.checks import (
@@ -123,20 +123,14 @@ def _plan(key: tuple[Any, ...], eps: float | None, mode: str | None, pdl: str) -
         (scales.shape[-1], 1) if scales else (0, 0),
         (out_stride, out.strides[-1]),
     )
-    block_k = min(max(next_power_of_2(k), GROUP.value), 16384)
-    config = RowsConfig(k, eps, mode, max(1024 // block_k, 1), block_k, target.overlaps(pdl))
+    config = RowsConfig(
+        k, eps, mode, max(LANES.value // max(next_power_of_2(k), GROUP.value), 1), target.overlaps(pdl)
+    )
     grid = (cdiv(rows, config.block_m),)
-    warps = 4 if block_k <= 4096 else 8
+    # A few rows are spread over many threads, for latency. Many rows keep their loads 16 bytes wide.
+    warps = min(max(next_power_of_2(k) // 512, 4), 16) if rows <= 128 else 4 if k <= 8192 else 8
+    registers = min(LATENCY_REGISTERS, 2048 // warps)
+    constants = (strides, rows, config)
     return _Plan(
-        out,
-        scales,
-        Launch(
-            rows_kernel,
-            grid,
-            (strides, rows, config),
-            device,
-            target,
-            warps=warps,
-            registers=LATENCY_REGISTERS,
-        ),
+        out, scales, Launch(rows_kernel, grid, constants, device, target, warps=warps, registers=registers)
     )

@@ -1,0 +1,56 @@
+"""Every kind of schedule that the tuner may pick, whether or not the table picks it today."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import samebits as sb
+from samebits.ops import linear_rule
+from samebits.ops.linear_rule import Tiling
+from tests.support.asserts import assert_near, assert_same_bits
+from tests.support.backends import forget_plans
+from tests.support.weights import dequantized, random_weight, transposed_storage
+
+TILINGS = [
+    Tiling("stacked", 64, 16, 256, 4, 3, 16),
+    Tiling("spread", 64, 32, 256, 4, 4, 32),
+    Tiling("spread", 128, 64, 128, 4, 3, 16, True),
+    Tiling("serial", 128, 128, 128, 8, 3, 0, True),
+]
+
+
+@pytest.mark.parametrize(
+    ("form", "x_scale", "transposed", "gated"),
+    [
+        ("plain", None, False, True),
+        ("plain", None, True, False),
+        ("fp8-row", "token", False, True),
+        ("fp8-row", "token", True, True),
+        ("fp8-row", None, True, False),
+        ("fp8-block", "group", False, True),
+        ("fp8-block", "group", False, False),
+        ("mxfp4", None, False, False),
+    ],
+)
+def test_tilings_agree(device, on_kernels, form, x_scale, transposed, gated):
+    if not on_kernels:
+        pytest.skip("the CPU back end has one schedule")
+    n, k = 384, 736
+    x, bias = torch.randn(40, k, device=device).bfloat16(), torch.randn(n, device=device)
+    weight, real = random_weight(form, n, k, device)
+    weight = transposed_storage(weight) if transposed else weight
+    want = (dequantized(*sb.quantize(x, x_scale)) if x_scale else x.double()) @ real.T + bias
+    want = torch.nn.functional.silu(want[:, : n // 2]) * want[:, n // 2 :] if gated else want
+    options = {"x_scale": x_scale, "activation": "swiglu" if gated else None, "out_dtype": torch.float32}
+    usual = sb.linear(x, weight, bias, **options)
+    for tiling in TILINGS:
+        forget_plans()
+        with mock.patch.object(
+            linear_rule, "choose", lambda p, target, t=tiling: linear_rule.fit(t, p, target)
+        ):
+            got = sb.linear(x, weight, bias, **options)
+        forget_plans()
+        assert_near(got, want, 1e-3)
+        if device.type == "cuda":
+            assert_same_bits(got, usual, str(tiling))
