@@ -121,6 +121,9 @@ def tune(
     formats: Annotated[
         list[str] | None, typer.Option("--format", help="Tune only this weight format, and keep the rest.")
     ] = None,
+    max_rows: Annotated[int, typer.Option(help="Tune only up to this many rows.")] = linear_rule.ROW_CLASSES[
+        -1
+    ],
 ) -> None:
     """Time the tilings of linear on this GPU, and write the table of the best. No result's bits change."""
     from samebits.bench import tuner
@@ -128,7 +131,7 @@ def tune(
     for form in formats or []:
         need_choice("--format", form, tuner.FORMATS)
     _need_gpu("tune")
-    best = tuner.best_tilings(tuner.measure(formats or list(tuner.FORMATS)))
+    best = tuner.best_tilings(tuner.measure(formats or list(tuner.FORMATS), max_rows))
     output.write_text(tuner.table_text({**linear_rule.table(), **best}))
 
 

@@ -21,4 +21,4 @@ def test_every_class_is_in_the_table_and_has_a_shape_and_a_candidate():
     for base in tuner.FORMATS.values():
         for problem in (base._replace(rows=rows, n=n, k=k) for n, k in tuner.SHAPES for rows in ROW_CLASSES):
             assert tuner.candidates(problem, Target(90, 132, 232448))
-            assert linear_rule.class_of(problem) in linear_rule.table()
+            assert linear_rule.class_of(problem).removesuffix(" short") in linear_rule.table()

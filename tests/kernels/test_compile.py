@@ -1,5 +1,7 @@
 """The kernels compile for every supported architecture, and fit its shared memory. No GPU is needed."""
 
+import re
+
 import pytest
 import torch
 
@@ -33,9 +35,12 @@ def test_every_op(name, arch):
 def test_quantised_weights(form, x_scale, rows, arch):
     weight, _ = random_weight(form, 3584, 2048, "cpu")
     with compiling_for(arch) as kernels:
-        sb.linear(torch.empty(rows, 2048, dtype=torch.bfloat16), weight, x_scale=x_scale)
+        sb.linear(torch.empty(rows, 2048, dtype=torch.bfloat16), weight, x_scale=x_scale, activation="swiglu")
     if arch == 90:
-        assert "wgmma" in kernels[-1].asm["ptx"]
+        (product,) = (kernel for kernel in kernels if kernel.name == "linear_kernel")
+        assert "wgmma" in product.asm["ptx"]
+        # Weights in registers must not be left to a dot that is still running when the next step loads them.
+        assert not re.search(r"wgmma.wait_group\S* ([2-9]|\d\d)", product.asm["ptx"])
 
 
 @pytest.mark.parametrize("k", [32, 576, 4096, 14336])

@@ -15,6 +15,7 @@ from tests.support.weights import dequantized, random_weight, transposed_storage
 TILINGS = [
     Tiling("stacked", 64, 16, 256, 4, 3, 16),
     Tiling("spread", 64, 32, 256, 4, 4, 32),
+    Tiling("serial", 64, 32, 512, 4, 3, 32),
     Tiling("spread", 128, 64, 128, 4, 3, 16, True),
     Tiling("serial", 128, 128, 128, 8, 3, 0, True),
 ]

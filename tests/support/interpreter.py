@@ -1,10 +1,13 @@
-"""Teach Triton's interpreter BF16, which it holds as bare 16-bit integers, and one fast reduction."""
+"""Teach Triton's interpreter BF16, which it holds as bare 16-bit integers, a copy and a reduction."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from samebits.kernels.linear import COPY
 from samebits.kernels.reductions import larger
 
 
@@ -39,6 +42,11 @@ def install():
     def reduce_largest(self, inputs):
         return self.min_max(inputs[0], np.max) if self.combine_fn == larger else reduce(self, inputs)
 
+    def copy(self, code, constraints, values, *rest):
+        assert code == COPY.value
+        return SimpleNamespace(get_result=values.__getitem__)
+
+    builder.create_inline_asm = copy
     builder.cast_impl = cast_bf16
     builder.create_fp_to_fp = lambda self, source, dtype, rounding: cast_bf16(self, source, dtype)
     builder.binary_op = binary_bf16

@@ -33,7 +33,7 @@ FORMATS = {
 }
 # One shape of each width class is tuned at every row count, and the others where launches are shortest.
 SHAPES = ((896, 5120), (2048, 8192), (4096, 4096), (6144, 4096), (7168, 5120), (28672, 4096))
-SMALL_BATCH_SHAPES = ((2048, 2048), (3072, 2048), (4096, 14336), (16384, 2048))
+SMALL_BATCH_SHAPES = ((1024, 16384), (2048, 2048), (3072, 2048), (4096, 14336), (5120, 13824), (16384, 2048))
 
 
 class Timing(NamedTuple):
@@ -46,7 +46,12 @@ def _stacked(p: Problem, segments: int) -> Iterator[Tiling]:
     """Tilings for few rows, where the time goes in reading the weights."""
     fewest = p.rows == ROW_CLASSES[0]
     if fewest or p.rows * segments <= 128:
-        depths = [(256, 3), (256, 4), (256, 6), *([(128, 6), (512, 5)] if fewest else [])]
+        depths = [
+            (256, 3),
+            (256, 4),
+            (256, 6),
+            *([(128, 5), (128, 6), (128, 9), (256, 5), (512, 5)] if fewest else []),
+        ]
         for (depth, stages), prefetch in product(depths, (16, 32, 64) if fewest else (32,)):
             yield Tiling("stacked", MIN_HEIGHT, p.rows, depth, 4, stages, prefetch)
 
@@ -82,14 +87,19 @@ def _compile(trials: dict[Problem, dict[Tiling, Schedule]]) -> None:
                 case.call(0, schedule)
 
 
-def measure(formats: Sequence[str]) -> Iterator[Timing]:
+def measure(formats: Sequence[str], most_rows: int) -> Iterator[Timing]:
     target = target_of(torch.device("cuda"))
     assert target is not None
     jobs = []
     for form, (n, k) in product(formats, SHAPES + SMALL_BATCH_SHAPES):
         base = FORMATS[form]._replace(n=n, k=k, tma=target.arch >= 90 and form not in ("w4x16", "kn8"))
         for counts in (ROW_CLASSES[:3], ROW_CLASSES[3:]) if (n, k) in SHAPES else (ROW_CLASSES[:1],):
-            jobs.append({p: candidates(p, target) for p in (base._replace(rows=rows) for rows in counts)})
+            jobs.append(
+                {
+                    p: candidates(p, target)
+                    for p in (base._replace(rows=rows) for rows in counts if rows <= most_rows)
+                }
+            )
     workers = max(COMPILE_THREADS - 1, 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         for job, _ in zip(jobs, pool.map(_compile, jobs), strict=True):

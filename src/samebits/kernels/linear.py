@@ -38,6 +38,7 @@ from samebits.kernels.rows import given_scale, prefetch_norm, row_statistics
 
 # Token tiles that sweep the weight together, so that it comes from L2 for all but the first.
 BAND = tl.constexpr(16)
+COPY = tl.constexpr("mov.b32 $0, $1;")
 
 
 class LinearArgs(NamedTuple):
@@ -78,7 +79,7 @@ class LinearConfig:
     stages: int
     k_major: bool  # whether a weight row is contiguous
     paired: bool  # FP8 [K, N] weights are read two rows to 16 bits, which the hardware can transpose
-    tokens_as_rows: bool  # transposes an FP8 dot under group scales, of which a thread then needs only two
+    tokens_as_rows: bool  # transpose the dot and its accumulator
     pdl: bool
     early: bool
 
@@ -97,18 +98,31 @@ def _locate(rows: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor, c: tl.constexpr) -> tl.tensor:
+def _chain(w: tl.tensor, x: tl.tensor, acc: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    imprecise: tl.constexpr = min(128, w.shape[1]) if x.dtype == tl.float8e4nv else None
     if c.tokens_as_rows:
-        return tl.dot(x, w.T, acc.T).T
-    elif x.dtype == tl.float8e4nv and c.paired:
-        # Triton cuts up a dot whose weights are in registers, and loses the move to float32 on the way.
-        return tl.fma(tl.dot(w, x.T), 1.0, acc)
-    elif x.dtype == tl.float8e4nv:
-        return tl.dot(w, x.T, acc, max_num_imprecise_acc=min(128, w.shape[1]))
-    elif x.dtype == tl.uint8:
-        return tl.dot(widen(w, tl.float16), widen(x, tl.float16).T, acc)
+        return tl.dot(x, w.T, acc, max_num_imprecise_acc=imprecise)
     else:
-        return tl.dot(widen(w, x.dtype), x.T, acc)
+        return tl.dot(w, x.T, acc, max_num_imprecise_acc=imprecise)
+
+
+@triton.jit
+def _dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    """acc + w @ x.T.
+
+    Where weights pass through registers, Triton 3.6 cuts the dot into pieces and leaves them running. That
+    loses FP8's move to float32, and lets the next step overwrite the registers. Any use of the result, even
+    a copy that costs nothing, makes it wait instead.
+    """
+    if x.dtype == tl.uint8:
+        return _chain(widen(w, tl.float16), widen(x, tl.float16), acc, c)
+    elif x.dtype == tl.float8e4nv and c.paired:
+        return tl.fma(_chain(w, x, tl.zeros_like(acc), c), 1.0, acc)
+    elif w.dtype != x.dtype or c.packing == 2:
+        acc = _chain(widen(w, x.dtype), x, acc, c)
+        return tl.inline_asm_elementwise(COPY, "=r,r", [acc], tl.float32, is_pure=True, pack=1)
+    else:
+        return _chain(w, x, acc, c)
 
 
 @triton.jit
@@ -155,7 +169,8 @@ def _accumulate(
     c: tl.constexpr,
 ) -> tl.tensor:
     if c.weight_scaling == "block" or c.x_scaling == "group":
-        return tl.fma(_dot(w, x, tl.zeros_like(acc), c), step_scale(p, s, weights, tokens, step, c), acc)
+        scale = step_scale(p, s, weights, tokens, step, c)
+        return tl.fma(_dot(w, x, tl.zeros_like(acc), c), scale.T if c.tokens_as_rows else scale, acc)
     elif c.paired:
         even, odd = tl.split(acc)
         even = _dot(pick_byte(w, 0, p.weight.dtype.element_ty), x, even, c)
@@ -213,6 +228,8 @@ def linear_kernel(
     acc = tl.full([weights.index.shape[0], stack * c.block_m], 0.0, tl.float32)
     if c.paired:
         acc = tl.join(acc, acc)
+    if c.tokens_as_rows:
+        acc = acc.T
     total = tl.zeros_like(acc)
     if c.split == "resident":
         inputs: tl.tuple = ()
@@ -231,9 +248,12 @@ def linear_kernel(
             acc = _accumulate(p, s, acc, w, x, weights, tokens, step, c)
             if folds:
                 if (step + 1) % steps == 0:
-                    total += acc
+                    # Triton would make a plain sum the start value of a segment of one step.
+                    total = tl.fma(acc, 1.0, total)
                     acc = tl.zeros_like(acc)
     y = total + acc if folds else acc
+    if c.tokens_as_rows:
+        y = y.T
     if c.paired:
         y = tl.reshape(tl.permute(y, (0, 2, 1)), [stack * c.block_n, stack * c.block_m])
     if stack > 1:

@@ -158,6 +158,11 @@ def plan_launches(
 
     warm_columns, floor_scale, attn_scale = o.warmth or (0, 1, 0.0)
     tall = schedule.split in linear_rule.UNSTACKED and schedule.block_m >= linear_rule.MIN_HEIGHT
+    # With tokens as its rows, a thread needs only two group scales, and a gated tile that came by TMA
+    # stays in shared memory.
+    wanted = x_scaling == "group" or (p.gated and schedule.tma and p.weight_bits == p.x_bits)
+    tokens_as_rows = target.arch == 90 and tall and wanted and _shares_a_scale(m, o, schedule.block_n)
+    tma = schedule.tma and (tokens_as_rows or not p.gated)
     config = LinearConfig(
         n=p.n,
         k=p.k,
@@ -182,10 +187,7 @@ def plan_launches(
         stages=schedule.stages,
         k_major=p.k_major,
         paired=paired,
-        tokens_as_rows=target.arch == 90
-        and x_scaling == "group"
-        and tall
-        and _shares_a_scale(m, o, schedule.block_n),
+        tokens_as_rows=tokens_as_rows,
         pdl=target.overlaps(o.pdl),
         early=o.pdl == "early",
     )
@@ -204,7 +206,7 @@ def plan_launches(
         stages=schedule.stages,
         registers=LATENCY_REGISTERS if schedule.split == "resident" else None,
     )
-    tilings = _tilings(config, p.rows, strides) if schedule.tma else None
+    tilings = _tilings(config, p.rows, strides) if tma else None
     if not spread:
         return Launches(main, tilings, None)
     config = replace(config, block_n=128, block_m=4, block_k=0, threads=128, stages=0, tokens_as_rows=False)

@@ -14,14 +14,16 @@ from typing import NamedTuple
 from samebits.ops.launch import Target, cdiv, next_power_of_2
 
 # The widest N of each class, with the segments that give it a whole number of waves of 64-row blocks.
-SEGMENTS_BY_WIDTH = {1024: 8, 3583: 4, 4224: 2, 7167: 4, 16384: 1, 1 << 31: 1}
+SEGMENTS_BY_WIDTH = {1024: 8, 3583: 4, 4224: 2, 7167: 4, 8448: 1, 1 << 31: 1}
 ROW_CLASSES = (8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 # Quantised dots give other bits on smaller tiles than these, which Hopper runs by another instruction.
 MIN_HEIGHT, MIN_COLUMNS = 64, 16
 UNSTACKED = ("serial", "spread")
+# With the fewest rows, a segment whose rows have at most this many bytes is in a class of its own.
+SHORT_BYTES = 1024
 # Every block repeats a fused norm or quantising. That beats a kernel of its own only for so few rows, and
-# for segments of so few bytes that a block can hold its weights in registers on their way in.
-FUSED_ROWS, FUSED_SEGMENT_BYTES = 2, 512
+# for segments so short that a block can hold its weights in registers on their way in.
+FUSED_ROWS, FUSED_SEGMENT = 2, 512
 
 
 class Problem(NamedTuple):
@@ -75,6 +77,10 @@ def segment_length(k: int, segments: int) -> int:
     return k if segments == 1 else cdiv(k, segments * 128) * 128
 
 
+def _segment(p: Problem) -> int:
+    return segment_length(p.k, count_segments(p.n, p.k))
+
+
 def class_of(p: Problem) -> str:
     """The table's key for a problem."""
     form = f"w{p.weight_bits}x{p.x_bits}"
@@ -83,7 +89,8 @@ def class_of(p: Problem) -> str:
     elif not p.k_major:
         form = "kn16" if p.weight_bits == 16 else "kn8"
     rows = ROW_CLASSES[min(bisect_left(ROW_CLASSES, p.rows), len(ROW_CLASSES) - 1)]
-    return f"{form} n<={width_class(p.n)} m<={rows}"
+    short = rows == ROW_CLASSES[0] and _segment(p) * p.weight_bits <= 8 * SHORT_BYTES
+    return f"{form} n<={width_class(p.n)} m<={rows}" + " short" * short
 
 
 def stage_bytes(p: Problem, height: int, columns: int, block_k: int) -> int:
@@ -128,7 +135,7 @@ def table() -> dict[str, Tiling]:
 
 
 def choose(p: Problem, target: Target) -> Schedule:
-    segment_bytes = segment_length(p.k, count_segments(p.n, p.k)) * max(p.weight_bits, p.x_bits) // 8
-    if p.prologue and p.rows <= FUSED_ROWS and segment_bytes <= FUSED_SEGMENT_BYTES and not p.scale_span:
+    if p.prologue and p.rows <= FUSED_ROWS and _segment(p) <= FUSED_SEGMENT and not p.scale_span:
         return fit(Tiling("resident", MIN_HEIGHT, FUSED_ROWS, 256, 4, 1, 64), p, target)
-    return fit(table()[class_of(p)], p, target)
+    key = class_of(p)
+    return fit(table().get(key) or table()[key.removesuffix(" short")], p, target)
