@@ -13,6 +13,7 @@ from samebits.engine.request import SamplingParams
 from samebits.llm import LLM, pick_device
 from samebits.ops import linear_rule
 from samebits.ops.checks import need_choice
+from samebits.ops.launch import Target, target_of
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -70,9 +71,11 @@ def generate(
             print(f"seed {completion.seed}", file=sys.stderr)
 
 
-def _need_gpu(command: str) -> None:
-    if pick_device(None).type != "cuda":
+def _need_gpu(command: str) -> Target:
+    target = target_of(pick_device(None))
+    if target is None:
         raise ValueError(f"{command} times the GPU kernels, and torch sees no GPU")
+    return target
 
 
 @app.command()
@@ -121,17 +124,19 @@ def tune(
     formats: Annotated[
         list[str] | None, typer.Option("--format", help="Tune only this weight format, and keep the rest.")
     ] = None,
-    max_rows: Annotated[int, typer.Option(help="Tune only up to this many rows.")] = linear_rule.ROW_CLASSES[
-        -1
-    ],
+    rows: Annotated[
+        list[int] | None, typer.Option(help="Tune only the class of up to this many rows.")
+    ] = None,
 ) -> None:
     """Time the tilings of linear on this GPU, and write the table of the best. No result's bits change."""
     from samebits.bench import tuner
 
     for form in formats or []:
         need_choice("--format", form, tuner.FORMATS)
-    _need_gpu("tune")
-    best = tuner.best_tilings(tuner.measure(formats or list(tuner.FORMATS), max_rows))
+    for count in rows or []:
+        need_choice("--rows", count, linear_rule.ROW_CLASSES)
+    jobs = tuner.plan(formats or list(tuner.FORMATS), rows or linear_rule.ROW_CLASSES, _need_gpu("tune"))
+    best = tuner.best_tilings(tuner.measure(jobs))
     output.write_text(tuner.table_text({**linear_rule.table(), **best}))
 
 

@@ -37,7 +37,7 @@ def inputs(k, device, dtype=torch.bfloat16):
     return x
 
 
-@pytest.mark.parametrize(("n", "k"), [(896, 5120), (4096, 2080), (12320, 1024)])
+@pytest.mark.parametrize(("n", "k"), [(896, 5120), (4096, 2080), (12832, 1024)])
 @pytest.mark.parametrize(("form", "x_scale"), RECIPES)
 def test_every_format(device, form, x_scale, n, k):
     n = n if device.type == "cuda" else n // 28

@@ -44,7 +44,7 @@ def test_quantised_weights(form, x_scale, rows, arch):
 
 
 @pytest.mark.parametrize("k", [32, 576, 4096, 14336])
-@pytest.mark.parametrize("n", [1, 896, 2048, 4096, 6144, 7168, 128256])
+@pytest.mark.parametrize("n", [1, 896, 2048, 4096, 6144, 7168, 10240, 128256])
 @pytest.mark.parametrize("form", [(16, 16), (8, 8), (8, 16), (4, 16)])
 def test_the_rule_keeps_numerics_apart_from_schedule(form, n, k):
     """Whatever the table holds, the rows, layout and card leave the segments and the instruction alone."""

@@ -14,13 +14,13 @@ from typing import NamedTuple
 from samebits.ops.launch import Target, cdiv, next_power_of_2
 
 # The widest N of each class, with the segments that give it a whole number of waves of 64-row blocks.
-SEGMENTS_BY_WIDTH = {1024: 8, 3583: 4, 4224: 2, 7167: 4, 8448: 1, 1 << 31: 1}
+SEGMENTS_BY_WIDTH = {1024: 8, 3583: 4, 4224: 2, 7167: 4, 8448: 1, 12800: 2, 1 << 31: 1}
 ROW_CLASSES = (8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 # Quantised dots give other bits on smaller tiles than these, which Hopper runs by another instruction.
 MIN_HEIGHT, MIN_COLUMNS = 64, 16
 UNSTACKED = ("serial", "spread")
-# With the fewest rows, a segment whose rows have at most this many bytes is in a class of its own.
-SHORT_BYTES = 1024
+# With few rows, a segment whose rows have at most this many bytes is in a class of its own.
+FEW_ROWS, SHORT_BYTES = 64, 1024
 # Every block repeats a fused norm or quantising. That beats a kernel of its own only for so few rows, and
 # for segments so short that a block can hold its weights in registers on their way in.
 FUSED_ROWS, FUSED_SEGMENT = 2, 512
@@ -89,7 +89,7 @@ def class_of(p: Problem) -> str:
     elif not p.k_major:
         form = "kn16" if p.weight_bits == 16 else "kn8"
     rows = ROW_CLASSES[min(bisect_left(ROW_CLASSES, p.rows), len(ROW_CLASSES) - 1)]
-    short = rows == ROW_CLASSES[0] and _segment(p) * p.weight_bits <= 8 * SHORT_BYTES
+    short = rows <= FEW_ROWS and _segment(p) * p.weight_bits <= 8 * SHORT_BYTES
     return f"{form} n<={width_class(p.n)} m<={rows}" + " short" * short
 
 
