@@ -11,8 +11,8 @@ from huggingface_hub.utils import filter_repo_objects
 from samebits.checkpoint import files, load
 from tests.support.asserts import assert_as_accurate
 from tests.support.checkpoints import CPU, edited_json, our_logits, their_logits, tiny_model
+from tests.support.prompts import MODEL
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "Most countries have one capital, where the government sits and laws are made. It is often the largest "
     "city, though not always. Rome is the capital of Italy. The capital of France is"
@@ -85,14 +85,14 @@ def test_hub_errors_are_one_line(monkeypatch, error, message):
 @pytest.mark.real_model
 @pytest.mark.large
 def test_smollm2():
-    checkpoint = load(SMOLLM, CPU)
+    checkpoint = load(MODEL, CPU)
     assert checkpoint.stop_tokens == {checkpoint.tokenizer.convert_tokens_to_ids("<|im_end|>")}
     tokens = torch.tensor(checkpoint.tokenizer.encode(TEXT))
     # Raw logits carry an offset for each token, which rounding moves freely and which changes nothing.
     got = our_logits(checkpoint, tokens).log_softmax(-1)
     assert checkpoint.tokenizer.decode(got[-1].argmax()) == " Paris"
     peer, exact = (
-        their_logits(SMOLLM, dtype, tokens).double().log_softmax(-1)
+        their_logits(MODEL, dtype, tokens).double().log_softmax(-1)
         for dtype in (torch.bfloat16, torch.float32)
     )
     assert_as_accurate(got, peer, exact)

@@ -10,6 +10,8 @@ import torch
 import triton
 
 import samebits as sb
+from samebits.bench.models import SHAPES
+from samebits.checkpoint import random_checkpoint
 from tests.support.checkpoints import TINY, save_tiny, their_logits
 from tests.support.prompts import mixed_params, random_prompts
 
@@ -180,6 +182,22 @@ def test_no_compile_and_no_host_sync_after_start_up(tmp_path, graphs):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert not compiles
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("memory")
+def test_memory_is_the_weights_the_cache_and_little_more():
+    """Llama-3.1-8B's widths. Torch's share is held to 1.3 GB, which leaves 0.7 GB for the CUDA context."""
+    config = {**SHAPES["llama-3.1-8b"], "num_hidden_layers": 2}
+    checkpoint = random_checkpoint(config, torch.device("cuda"))
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    llm = sb.LLM(checkpoint, cache_tokens=1 << 16)
+    for length in (*range(500, 9000, 700), 20000):
+        llm.generate([[1] * length], greedy(2))
+        llm.score([[1] * length])
+    llm.generate(random_prompts(300, VOCABULARY, 100), mixed_params(300, 8))
+    assert torch.cuda.memory_reserved() - before - llm.engine.cache_bytes < 1.3e9
 
 
 def test_importing_the_package_leaves_transformers_alone():

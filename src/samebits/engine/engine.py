@@ -9,9 +9,9 @@ import torch
 
 from samebits.engine.pages import PagePool
 from samebits.engine.request import Request
-from samebits.engine.runner import Pending, Runner
+from samebits.engine.runner import SCORED_ROWS, Pending, Runner
 from samebits.engine.scheduler import Scheduler
-from samebits.models.decoder import PAGE_SIZE, Decoder, page_bytes
+from samebits.models.decoder import PAGE_SIZE, Decoder, activation_bytes, page_bytes
 from samebits.models.spec import Spec, Weights
 from samebits.ops.launch import cdiv
 
@@ -38,6 +38,11 @@ def _affordable_pages(spec: Spec, embedding: torch.Tensor) -> int:
     return pages
 
 
+def _prefill_bytes(spec: Spec) -> int:
+    scoring = 2 * GPU_CHUNK * spec.hidden + 4 * SCORED_ROWS * spec.vocabulary
+    return max(GPU_CHUNK * activation_bytes(spec), scoring) * 9 // 8
+
+
 class Engine:
     def __init__(
         self, spec: Spec, weights: Weights, max_batch: int, cache_tokens: int | None, graphs: bool
@@ -54,6 +59,10 @@ class Engine:
         decoder = Decoder(spec, weights, pages, self.context)
         self.runner = Runner(decoder, max_batch, chunk, cdiv(self.context, PAGE_SIZE), graphs)
         self._stream = torch.cuda.Stream(decoder.device) if on_gpu else None
+        if self._stream is not None:
+            # Prefills cut their tensors from this one cached block, or each larger one would add its own.
+            with self._stream:
+                torch.empty(_prefill_bytes(spec), dtype=torch.uint8, device=decoder.device)
         self._lookahead = int(on_gpu)
         self._lock = threading.Lock()
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.models.spec import Projection, Spec, Weights
+from samebits.models.spec import Layer, Projection, Spec, Weights
 from samebits.operands import Rope
 from samebits.ops.attention import attention
 from samebits.ops.linear import linear
@@ -29,6 +29,12 @@ def page_bytes(spec: Spec, dtype: torch.dtype) -> int:
     return len(spec.windows) * 2 * spec.kv_heads * PAGE_SIZE * spec.head_dim * dtype.itemsize
 
 
+def activation_bytes(spec: Spec) -> int:
+    """A bound on what `forward` holds at once for each token, with an FP8 copy of a projection's input."""
+    attending = 2 * (3 * spec.heads + 2 * spec.kv_heads) * spec.head_dim
+    return 4 * spec.hidden + max(attending, 3 * spec.mlp)
+
+
 def _project(x: torch.Tensor, projection: Projection, **fused: Any) -> torch.Tensor:
     return linear(x, projection.weight, projection.bias, x_scale=projection.x_scale, pdl=PDL, **fused)
 
@@ -49,28 +55,32 @@ class Decoder:
         self, tokens: torch.Tensor, batch: Batch, layers: Iterable[int] | None = None
     ) -> torch.Tensor:
         """The hidden states [T, hidden] of tokens [T], whose keys and values go into the cache."""
-        spec = self.spec
         hidden = self.weights.embedding.index_select(0, tokens)
         for index in range(len(self.weights.layers)) if layers is None else layers:
             layer = self.weights.layers[index]
-            qkv = _project(hidden, layer.qkv, norm=layer.attention_norm).view(len(tokens), -1, spec.head_dim)
-            q, k, v = qkv.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], 1)
-            mixed = attention(
-                q,
-                *self.caches[index],
-                batch.seq_lens,
-                page_table=batch.page_table,
-                q_starts=batch.q_starts,
-                max_q_len=batch.max_q_len,
-                window=spec.windows[index],
-                new_kv=(k, v),
-                rope=self.ropes[index],
-                pdl=PDL,
-            )
-            _project(mixed.flatten(1), layer.out, residual=hidden, out=hidden)
-            inner = _project(hidden, layer.gate_up, norm=layer.mlp_norm, activation=spec.activation)
-            _project(inner, layer.down, residual=hidden, out=hidden)
+            _project(self._attend(hidden, index, batch), layer.out, residual=hidden, out=hidden)
+            _project(self._gate(hidden, layer), layer.down, residual=hidden, out=hidden)
         return hidden
+
+    def _attend(self, hidden: torch.Tensor, index: int, batch: Batch) -> torch.Tensor:
+        spec, layer = self.spec, self.weights.layers[index]
+        qkv = _project(hidden, layer.qkv, norm=layer.attention_norm).view(len(hidden), -1, spec.head_dim)
+        q, k, v = qkv.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        return attention(
+            q,
+            *self.caches[index],
+            batch.seq_lens,
+            page_table=batch.page_table,
+            q_starts=batch.q_starts,
+            max_q_len=batch.max_q_len,
+            window=spec.windows[index],
+            new_kv=(k, v),
+            rope=self.ropes[index],
+            pdl=PDL,
+        ).flatten(1)
+
+    def _gate(self, hidden: torch.Tensor, layer: Layer) -> torch.Tensor:
+        return _project(hidden, layer.gate_up, norm=layer.mlp_norm, activation=self.spec.activation)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return _project(hidden, self.weights.head, norm=self.weights.norm, out_dtype=torch.float32)
