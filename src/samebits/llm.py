@@ -4,6 +4,7 @@ import operator
 import os
 import secrets
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,6 +30,13 @@ def pick_device(device: torch.device | str | None) -> torch.device:
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {chosen}, but torch sees {torch.cuda.device_count()} GPUs")
     return chosen
+
+
+def _is_message(message: Any) -> bool:
+    """A call of tools may have no content."""
+    if not isinstance(message, Mapping) or "role" not in message:
+        return False
+    return isinstance(message.get("content"), str) or "tool_calls" in message
 
 
 class LLM:
@@ -109,15 +117,14 @@ class LLM:
             [conversations] if conversations and isinstance(conversations[0], Mapping) else conversations
         )
         for index, messages in enumerate(batch):
-            if not messages or not all(
-                isinstance(m, Mapping) and {"role", "content"} <= set(m) for m in messages
-            ):
+            if not messages or not all(map(_is_message, messages)):
                 raise ValueError(
-                    f'conversations[{index}] must be a list of messages with a "role" and a "content"'
+                    f'conversations[{index}] must list messages with a "role" and a text "content"'
                 )
-        options = {"add_generation_prompt": True, **template, "tokenize": True, "return_dict": False}
+        options = {"add_generation_prompt": True, **template, "tokenize": False}
+        texts = [self.tokenizer.apply_chat_template(messages, **options) for messages in batch]
         return self.generate(
-            [self.tokenizer.apply_chat_template(messages, **options) for messages in batch], params
+            [self._encode(f"conversations[{i}]", text, False) for i, text in enumerate(texts)], params
         )
 
     def score(
@@ -139,7 +146,7 @@ class LLM:
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         if not isinstance(prompts, Sequence):
             raise TypeError(f"{name} is a {type(prompts).__name__}; it must be a list")
-        if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)):
+        if isinstance(prompts, str) or (prompts and isinstance(prompts[0], Integral)):
             prompts = [prompts]
         return [
             self._token_list(f"{name}[{i}]", prompt, self.context - room) for i, prompt in enumerate(prompts)
@@ -147,9 +154,9 @@ class LLM:
 
     def _token_list(self, name: str, prompt: Any, limit: int) -> list[int]:
         if isinstance(prompt, str):
-            if self.tokenizer is None:
-                raise ValueError(f"{name} is a string, but this checkpoint has no tokenizer; pass token ids")
-            prompt = self.tokenizer.encode(prompt, verbose=False)
+            prompt = self._encode(name, prompt, True)
+        if isinstance(prompt, bytes | bytearray):
+            raise TypeError(f"{name} is bytes; decode it to a string, or pass a list of token ids")
         try:
             ids = list(map(operator.index, prompt))
         except TypeError:
@@ -164,6 +171,19 @@ class LLM:
                     f"{name} holds token id {token}; it must be from 0 to {self.spec.vocabulary - 1}"
                 )
         return ids
+
+    def _encode(self, name: str, text: str, special: bool) -> list[int]:
+        if self.tokenizer is None:
+            raise ValueError(f"{name} is a string, but this checkpoint has no tokenizer; pass token ids")
+        text.encode()  # names a lone surrogate, which the tokenizer would not
+        options = {"add_special_tokens": special, "verbose": False}
+        # Tokenizing is slow, so a huge text is judged by its start.
+        start = text[: 16 * self.context]
+        if len(start) < len(text) and len(self.tokenizer.encode(start, **options)) > 2 * self.context:
+            raise ValueError(
+                f"{name} has {len(text)} characters, far past the context of {self.context} tokens"
+            )
+        return self.tokenizer.encode(text, **options)
 
     def _completion(self, request: Request) -> Completion:
         assert request.finish_reason is not None

@@ -111,6 +111,7 @@ def test_nothing_to_do(llm):
         ([[1, VOCABULARY]], None, f"token id {VOCABULARY}"),
         ([[-1]], None, "token id -1"),
         ([[1.5]], None, "integer token ids"),
+        ([b"text"], None, "is bytes"),
         (["text"], None, "no tokenizer"),
         (None, None, "prompts is a NoneType"),
         ([[1], [2]], [sb.SamplingParams()], "one for each of 2 prompts"),

@@ -48,6 +48,17 @@ def test_it_answers_sensibly_and_stops(llm):
     assert llm.generate("One, two, three, four,", sb.SamplingParams(max_tokens=1))[0].text == " five"
 
 
+def test_chat_uses_the_template_and_refuses_bad_text(llm):
+    messages = [{"role": "user", "content": "Hi"}]
+    want = llm.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert llm.chat([messages], sb.SamplingParams(max_tokens=1))[0].prompt_token_ids == want
+    for content, message in (("word " * 10**7, "far past the context"), ("\udcff", "surrogate")):
+        with pytest.raises(ValueError, match=message):
+            llm.chat([{"role": "user", "content": content}])
+    with pytest.raises(ValueError, match=r"conversations\[0\]"):
+        llm.chat(["Hi"])
+
+
 def test_log_probabilities_are_as_close_to_float32_as_bf16_transformers(llm, device):
     ids = torch.tensor(llm.tokenizer.encode(TEXT), device=device)
 

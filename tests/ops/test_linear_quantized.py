@@ -46,7 +46,6 @@ def test_other_blocks(device, block):
 
 @pytest.mark.parametrize("x_scale", [None, "token"])
 @pytest.mark.parametrize("form", ["fp8-row", "fp8-block"])
-@pytest.mark.large
 def test_weights_stored_k_by_n(device, form, x_scale):
     x = torch.randn(5, 1280, device=device).to(BF16)
     weight, _ = random_weight(form, 144, 1280, device)

@@ -53,5 +53,4 @@ def test_tilings_agree(device, on_kernels, form, x_scale, transposed, gated):
             got = sb.linear(x, weight, bias, **options)
         forget_plans()
         assert_near(got, want, 1e-3)
-        if device.type == "cuda":
-            assert_same_bits(got, usual, str(tiling))
+        assert_same_bits(got, usual, str(tiling))

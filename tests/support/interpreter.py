@@ -1,4 +1,4 @@
-"""Teach Triton's interpreter BF16, which it holds as bare 16-bit integers, a copy and a reduction."""
+"""What Triton's interpreter lacks: BF16, dots that sum in one order on any tile, and the copy in PTX."""
 
 from types import SimpleNamespace
 
@@ -22,9 +22,17 @@ def _as_bf16(data):
     return interpreter.TensorHandle(bits, tl.bfloat16)
 
 
+def _chain(a, b, acc):
+    """As a tensor core does: 16 columns at a time, rounding to float32 after each."""
+    a, b, total = _widened(a).data.astype(np.float64), _widened(b).data.astype(np.float64), acc.data
+    for k in range(0, len(b), 16):
+        total = (total + a[:, k : k + 16] @ b[k : k + 16]).astype(np.float32)
+    return interpreter.TensorHandle(total, tl.float32)
+
+
 def install():
     builder, reduction = interpreter.InterpreterBuilder, interpreter.ReduceOps
-    cast, dot, binary, reduce = builder.cast_impl, builder.create_dot, builder.binary_op, reduction.apply_impl
+    cast, binary, reduce = builder.cast_impl, builder.binary_op, reduction.apply_impl
 
     def cast_bf16(self, source, dtype):
         return (
@@ -50,7 +58,7 @@ def install():
     builder.cast_impl = cast_bf16
     builder.create_fp_to_fp = lambda self, source, dtype, rounding: cast_bf16(self, source, dtype)
     builder.binary_op = binary_bf16
-    builder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
+    builder.create_dot = lambda self, a, b, acc, *rest: _chain(a, b, acc)
     # The GPU's plain maximum and minimum skip a NaN.
     builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
