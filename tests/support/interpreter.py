@@ -43,9 +43,9 @@ def install():
 
     def binary_bf16(self, a, b, op):
         result = binary(self, _widened(a), _widened(b), op)
-        return (
-            _as_bf16(result.data) if a.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
-        )
+        if result.data.dtype == bool:
+            return interpreter.TensorHandle(result.data, tl.int1)
+        return _as_bf16(result.data) if a.dtype.scalar == tl.bfloat16 else result
 
     def reduce_largest(self, inputs):
         return self.min_max(inputs[0], np.max) if self.combine_fn == larger else reduce(self, inputs)
