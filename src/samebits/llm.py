@@ -12,6 +12,7 @@ import torch
 from samebits.engine.engine import Engine
 from samebits.engine.request import Completion, Request, SamplingParams
 from samebits.numerics import fingerprint
+from samebits.settings import check_size
 
 if TYPE_CHECKING:
     from samebits.checkpoint import Checkpoint
@@ -61,18 +62,17 @@ class LLM:
         # This imports transformers, which a user of the ops alone does not need.
         from samebits import checkpoint
 
-        for name, size in (
-            ("max_batch", max_batch),
-            ("cache_tokens", 1 if cache_tokens is None else cache_tokens),
-        ):
-            if not isinstance(size, int) or size < 1:
-                raise ValueError(f"{name} is {size!r}; it must be an integer of at least 1")
-        if isinstance(model, checkpoint.Checkpoint):
-            self.device = model.weights.embedding.device
-            self.fingerprint = fingerprint(self.device)
-        else:
-            self.device = pick_device(device)
-            self.fingerprint = fingerprint(self.device)
+        check_size("max_batch", max_batch)
+        if cache_tokens is not None:
+            check_size("cache_tokens", cache_tokens)
+        self.device = (
+            model.weights.embedding.device
+            if isinstance(model, checkpoint.Checkpoint)
+            else pick_device(device)
+        )
+        # This refuses a device that the kernels cannot use, before any weights load.
+        self.fingerprint = fingerprint(self.device)
+        if not isinstance(model, checkpoint.Checkpoint):
             model = checkpoint.load(model, self.device, dtype, quantize)
         self.tokenizer: Any = model.tokenizer
         self.spec, self._stop_tokens = model.spec, model.stop_tokens

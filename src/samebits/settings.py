@@ -1,4 +1,4 @@
-"""The values that each sampling setting may take."""
+"""The values that sampling settings and the engine's sizes may take."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,3 +27,8 @@ def check_setting(name: str, value: Any) -> None:
     setting = SETTINGS[name]
     if not isinstance(value, int | float if setting.kind is float else int) or not setting.valid(value):
         raise ValueError(f"{name} is {value!r}; it must be {setting.needs}")
+
+
+def check_size(name: str, value: Any) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} is {value!r}; it must be an integer of at least 1")

@@ -71,7 +71,7 @@ def _time_cases(generate: Generate, vocabulary: int) -> list[float]:
 
 def _weight_bytes(weights: Weights) -> int:
     """What a step reads, but for scales, norms and biases."""
-    layers = [p for layer in weights.layers for p in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+    layers = [p for layer in weights.layers for p in layer.projections]
     matrices: list[Any] = [p.weight for p in (*layers, weights.head)]
     return sum(matrix.data.nbytes for matrix in matrices)
 

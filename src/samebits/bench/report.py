@@ -23,6 +23,9 @@ class Measurement:
     bytes: int | None = None  # that the case must read
     peers: dict[str, float | str] = field(default_factory=dict)
 
+    def floor(self, bandwidth: float) -> float | None:
+        return self.bytes and self.bytes / bandwidth
+
     @property
     def ratio(self) -> float | None:
         """Our speed over the best peer's."""
@@ -44,9 +47,7 @@ def as_json(measurements: list[Measurement], bandwidth: float) -> dict[str, Any]
         "versions": {name: version_of(name) for name in ("torch", "triton", "flashinfer-python", "vllm")},
         "read_bytes_per_microsecond": bandwidth,
         "unit": "microseconds",
-        "measurements": [
-            {**asdict(m), "floor": m.bytes and m.bytes / bandwidth, "ratio": m.ratio} for m in measurements
-        ],
+        "measurements": [{**asdict(m), "floor": m.floor(bandwidth), "ratio": m.ratio} for m in measurements],
     }
 
 
@@ -60,7 +61,7 @@ def as_table(suite: str, measurements: list[Measurement], bandwidth: float) -> T
     for column in ("samebits", *peers, "floor", "of bandwidth", "vs best peer"):
         table.add_column(column, justify="right")
     for m in measurements:
-        floor = m.bytes and m.bytes / bandwidth
+        floor = m.floor(bandwidth)
         times = map(shown, (m.time, *(m.peers.get(peer) for peer in peers), floor))
         table.add_row(
             m.case, *times, f"{floor / m.time:.0%}" if floor else "", f"{m.ratio:.2f}x" if m.ratio else ""

@@ -34,9 +34,9 @@ FORMATS = {
 }
 # One shape of each width class is tuned at every row count, and the others at few rows.
 SHAPES = ((896, 5120), (2048, 8192), (4096, 4096), (6144, 4096), (7168, 5120), (11008, 4096), (28672, 4096))
+SMALL_BATCH_SHAPES = ((1024, 16384), (2048, 2048), (3072, 2048), (4096, 14336), (5120, 13824), (16384, 2048))
 # Up to this many rows, a partly filled tile weighs enough to be timed as well.
 RAGGED_ROWS = 512
-SMALL_BATCH_SHAPES = ((1024, 16384), (2048, 2048), (3072, 2048), (4096, 14336), (5120, 13824), (16384, 2048))
 
 Job = dict[Problem, dict[Tiling, Schedule]]
 

@@ -11,6 +11,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from samebits.checkpoint.options import need_option
 from samebits.models.spec import Spec
+from samebits.ops.cache import MAX_HEAD_SIZE
 
 ACTIVATIONS = {
     "silu": "swiglu",
@@ -139,8 +140,10 @@ def read_spec(config: dict[str, Any]) -> Spec:
     c = _with_defaults(config)
     need_option("hidden_act", c.hidden_act, ACTIVATIONS)
     head_dim = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
-    if head_dim not in range(16, 257, 16):
-        raise ValueError(f"the config's head_dim is {head_dim}; it must be a multiple of 16, up to 256")
+    if head_dim not in range(16, MAX_HEAD_SIZE + 1, 16):
+        raise ValueError(
+            f"the config's head_dim is {head_dim}; it must be a multiple of 16, up to {MAX_HEAD_SIZE}"
+        )
     if c.num_attention_heads % c.num_key_value_heads:
         raise ValueError(
             f"the config's num_key_value_heads is {c.num_key_value_heads}; it must divide "

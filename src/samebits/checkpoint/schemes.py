@@ -10,8 +10,8 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from samebits.checkpoint import names
 from samebits.checkpoint.options import need_option
 from samebits.models.spec import Spec
+from samebits.reference.rows import GROUP
 
-GROUP = 128  # the columns that share a scale under x_scale="group"
 BLOCK_COLUMNS = (32, 64, 128)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from samebits.settings import check_setting
+from samebits.settings import check_setting, check_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +21,7 @@ class SamplingParams:
     tempered: bool = False  # whether log-probabilities apply the temperature
 
     def __post_init__(self) -> None:
-        if not isinstance(self.max_tokens, int) or self.max_tokens < 1:
-            raise ValueError(f"max_tokens is {self.max_tokens!r}; it must be an integer of at least 1")
+        check_size("max_tokens", self.max_tokens)
         for name in ("temperature", "top_k", "top_p", "min_p", "tempered"):
             check_setting(name, getattr(self, name))
         if self.seed is not None:

@@ -8,6 +8,7 @@ import torch
 
 from samebits.engine.request import Request
 from samebits.models.decoder import PDL
+from samebits.ops.launch import cdiv
 from samebits.ops.sample import sample
 
 # The fields of a row, each 4 bytes but the seed.
@@ -46,7 +47,7 @@ class Rows(NamedTuple):
         cls, requests: Sequence[Request], lengths: Sequence[int], width: int, device: torch.device
     ) -> "Rows":
         """Rows for `requests` at those lengths. Lengths beyond the requests make padding rows."""
-        words = np.zeros((len(lengths), _WORDS + -(-width // 4) * 4), np.int32)
+        words = np.zeros((len(lengths), _WORDS + cdiv(width, 4) * 4), np.int32)
         fields = words[:, :_WORDS].view(_FIELDS)[:, 0]
         fields["top_p"] = 1
         for index, (request, length) in enumerate(zip(requests, lengths, strict=False)):

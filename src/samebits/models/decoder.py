@@ -94,7 +94,7 @@ class Decoder:
             return type(p.weight), getattr(p.weight, "block", None), *described
 
         kinds = {
-            (window, *map(form, (layer.qkv, layer.out, layer.gate_up, layer.down))): index
+            (window, *map(form, layer.projections)): index
             for index, (window, layer) in enumerate(zip(self.spec.windows, self.weights.layers, strict=True))
         }
         return sorted(kinds.values())

@@ -48,6 +48,10 @@ class Layer:
     q_norm: Norm | None = None
     k_norm: Norm | None = None
 
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return self.qkv, self.out, self.gate_up, self.down
+
 
 @dataclass(frozen=True, eq=False)
 class Weights:
