@@ -7,6 +7,7 @@ from samebits.operands import Fp8Weight, Mxfp4Weight, Norm, Rope, Temperature
 from samebits.ops.append import append_kv
 from samebits.ops.attention import attention
 from samebits.ops.linear import linear
+from samebits.ops.merge import merge_states
 from samebits.ops.rows import quantize, rms_norm
 from samebits.ops.sample import logprobs, sample
 
@@ -25,6 +26,7 @@ __all__ = [
     "fingerprint",
     "linear",
     "logprobs",
+    "merge_states",
     "quantize",
     "rms_norm",
     "sample",

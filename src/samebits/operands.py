@@ -8,6 +8,7 @@ import torch
 FP8 = torch.float8_e4m3fn
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
+BYTES = (FP8, torch.int8)
 ROPE_STYLES = ("neox", "gptj")
 
 Scale = float | torch.Tensor
@@ -134,7 +135,7 @@ class Temperature:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Rotary embedding of the first R columns of each head, after an optional RMSNorm of the head.
+    """Rotary embedding of R columns of each head from `start` on, after an optional RMSNorm of the head.
 
     `table` is float32 [positions, R]: R / 2 cosines, then their sines. "neox" pairs columns
     (i, i + R / 2) and "gptj" pairs (2i, 2i + 1).
@@ -144,6 +145,7 @@ class Rope:
     style: str = "neox"
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    start: int = 0
 
     def __post_init__(self) -> None:
         _need_tensor("Rope.table", self.table, (torch.float32,), 2)
@@ -153,6 +155,8 @@ class Rope:
             )
         if self.style not in ROPE_STYLES:
             raise ValueError(f"Rope.style is {self.style!r}; it must be one of {ROPE_STYLES}")
+        if not isinstance(self.start, int) or self.start < 0:
+            raise ValueError(f"Rope.start is {self.start!r}; it must be an integer of at least 0")
 
     @staticmethod
     def make_table(inv_freq: torch.Tensor, positions: int, factor: float = 1.0) -> torch.Tensor:

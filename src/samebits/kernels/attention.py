@@ -1,155 +1,141 @@
 """Attention of q [T, Hq, D] over a cache of keys and values.
 
-Order of summation, the same for every batch: keys are cut into segments at fixed absolute positions.
-A segment's state starts empty and takes in 64 keys at a time; segment states are folded in ascending
-order. Keys that a query cannot see change no bit of its state.
+Order of summation, the same for every batch: tiles of keys are dealt out to lanes (see `key_lanes`). A lane's
+state starts empty and takes in one tile at a time. The lanes' states are folded in order, and then the sink.
+Keys that a query cannot see change no bit of its state.
 
-A block has one KV head and a tile of one sequence's (token, head in group) rows. If there are enough of
-those to fill the GPU it walks all the keys, folding in registers. Otherwise several blocks share out the
-segments and store their states, and `merge_kernel` folds them.
+A block has one KV head and a tile of queries (see `query_tiles`). If there are enough of those to fill the
+GPU it walks all the lanes, folding in registers. Otherwise several blocks share out the lanes and store their
+states, which `merge_kernel` folds. A later pass picks up the states where an earlier one left them.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from samebits.attention_args import AttentionArgs
 from samebits.kernels import pdl
-from samebits.kernels.append import load_queries, store_new
-from samebits.kernels.cache import (
-    BATCH_SIZES,
-    Batch,
-    CacheConfig,
-    exists,
-    head_start,
-    load_heads,
-    load_pages,
-    locate,
-    slot,
-    store_heads,
-)
-from samebits.kernels.formats import narrow
+from samebits.kernels.append import load_turning, load_unturned, store_new, turn
+from samebits.kernels.batch import Batch, unpack
+from samebits.kernels.cache import CacheConfig, head_start, load_heads
+from samebits.kernels.formats import read_scale, widen
+from samebits.kernels.key_lanes import TILE, begins_lane, ends_lane, in_lane, next_tile, plan_walk, visits
+from samebits.kernels.key_tiles import MIN_PART, is_missing, load_tile, look_up, prefetch_tiles
+from samebits.kernels.merge import finish, load_ending, load_state, state_at, store_state
+from samebits.kernels.query_tiles import query_tile
 from samebits.kernels.reductions import exponent_base, larger, largest, unit_sum
-from samebits.kernels.softmax_state import TILE, empty, fold, resolve, segment_of, segment_start
+from samebits.kernels.softmax_state import LOG2_E, empty, fold, in_parts
 
-# States that the merge has in flight at once.
-MERGE_RUN = tl.constexpr(24)
 # New tokens that a fused input stores at a time.
 NEW_ROWS = tl.constexpr(8)
-# A stored state is its acc, then top and mass, padded to 16 bytes.
-STATE_EXTRA = tl.constexpr(4)
-
-
-class AttentionArgs(NamedTuple):
-    q: Any
-    k_cache: Any
-    v_cache: Any
-    seq_lens: Any
-    page_table: Any
-    q_starts: Any
-    k: Any  # k to k_weight: the fused input, as in AppendArgs
-    v: Any
-    table: Any
-    q_weight: Any
-    k_weight: Any
-    out: Any
-    lse: Any
-    states: Any  # [T, Hq, segments, Dv + STATE_EXTRA], if the keys are shared out
 
 
 @dataclass(frozen=True)
 class AttentionConfig(CacheConfig):
     group: int
-    run: int  # keys in a row that are sure to share a page, at most a tile
-    scale: float  # to base-2 scores
+    lanes: int
+    scale: float
+    softcap: float | None
     causal: bool
     window: int | None
+    chunk: int | None
+
+    parts: int  # of a head: 2 for an 8-bit cache, or 1
+    paired: bool  # an 8-bit cache can be loaded 16 bits at a time
+    reads_once: bool  # a latent key is loaded as its value and the rest
+    k_step: int  # from one key of a page to the next, as a constant that the loads can carry
+    v_step: int
+    run: int  # keys in a row that are sure to share a page, at most a tile; 1 if they are gathered
+    adjacent: int  # keys in a row with no gap between them
+
+    scope: str
+    shares: bool  # there is a pass of scope "group"
+    appends: bool
+    resumes: bool  # from the states of an earlier pass
+    stores: bool  # its lanes' states, or else it folds them and finishes
     block_m: int
+    threads: int
     keys_as_rows: bool  # transpose the dots, putting the few queries on the side that can be 8 wide
-    prefetch: bool
-    early: bool  # the lengths, table and starts may be read ahead of the PDL wait
+    prefetch: int  # tiles
+    early: bool  # all but q and the new tokens may be read ahead of the PDL wait
 
 
 @triton.jit
-def _visible(
-    row: tl.tensor, count: tl.tensor, length: tl.tensor, c: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The keys from `low` up to, but without, `high` that a row of a sequence sees."""
-    after = tl.maximum(length - count + tl.minimum(row // c.group + 1, count), 0)
-    low = tl.maximum(after - c.window, 0) if c.window is not None else after * 0
-    return low, after if c.causal else after * 0 + tl.maximum(length, 0)
+def _plan(p: tl.tuple, s: tl.tuple, b: tl.tuple, stale: tl.constexpr, c: tl.constexpr) -> tl.tuple:
+    rows, reader, owner = query_tile(p, s, b, stale, c)
+    first, last = reader.low // TILE, tl.where(reader.low < reader.high, tl.cdiv(reader.high, TILE), 0)
+    if c.resumes and not c.stores:
+        # A lane with nothing but a stored state is still visited, on a tile that no row sees.
+        first = tl.minimum(first, reader.done_low // TILE)
+        last = tl.maximum(last, tl.minimum(tl.cdiv(reader.done_high, TILE), first + c.lanes))
+    return rows, reader, owner, plan_walk(b, first, last, c)
 
 
 @triton.jit
-def _share(low: tl.tensor, high: tl.tensor, splits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This block's tiles: an even share of those from key `low` to `high`, moved to segment starts.
-
-    Later segments are longer, so the blocks that start first take them.
-    """
-    first, last = low // TILE, tl.cdiv(high, TILE)
-    split = splits - 1 - tl.program_id(1)
-    begin = tl.maximum(segment_start(first + (last - first) * split // splits), first)
-    end = segment_start(first + (last - first) * (split + 1) // splits)
-    return begin, tl.where(split == splits - 1, last, end)
-
-
-@triton.jit
-def _prefetch(p: tl.tuple, s: tl.tuple, b: tl.tuple, splits: tl.tensor, c: tl.constexpr) -> None:
-    """Ask L2 for this block's first keys and values. What is read here may be stale: it is only a hint."""
-    head, tile = tl.program_id(0) % c.kv_heads, tl.program_id(0) // c.kv_heads
-    sequence, _, count, length, row = locate(p, s, b, tile, c.block_m, c.group, not c.early)
-    low, high = _visible(row, count, length, c)
-    begin, end = _share(low, high, splits)
-    lane = tl.arange(0, 2 * TILE)
-    position = begin * TILE + lane // 2
-    page = load_pages(p, s, b, sequence, position, (position < high) & (begin < end), not c.early, c)
-    keys = slot(p.k_cache, s.k_cache, page, position, head, c)
-    values = slot(p.v_cache, s.v_cache, page, position, head, c)
-    is_key = lane % 2 == 0
-    pdl.prefetch(tl.where(is_key, keys, values), tl.where(exists(page, b), tl.where(is_key, c.d, c.dv), 0), c)
+def _append(
+    p: tl.tuple, s: tl.tuple, b: tl.tuple, owner: tl.tuple, reader: tl.tuple, walk: tl.tuple, c: tl.constexpr
+) -> None:
+    """A block stores every new token that it may read. Where blocks overlap they store the same bits."""
+    if p.q_starts is None and c.scope != "token":
+        if visits(walk, reader.cached, c):
+            one = tl.arange(0, 1)
+            store_new(p, s, b, owner, owner.first + one, reader.head, one == 0, c)
+    else:
+        begin, end = 0, owner.tokens
+        if c.scope != "token":
+            begin, end = tl.maximum(reader.low - reader.cached, 0), reader.high - reader.cached
+        for start in range(begin, end, NEW_ROWS):
+            at = reader.cached + start
+            if c.scope == "token" or visits(walk, at, c) | visits(walk, at + NEW_ROWS - 1, c):
+                index = start + tl.arange(0, NEW_ROWS)
+                store_new(p, s, b, owner, owner.first + index, reader.head, index < end, c)
+    tl.debug_barrier()
 
 
 @triton.jit
-def _tile_pages(
-    p: tl.tuple,
-    s: tl.tuple,
-    b: tl.tuple,
-    sequence: tl.tensor,
-    step: tl.tensor,
-    high: tl.tensor,
-    c: tl.constexpr,
-) -> tl.tuple:
-    """The page of each run of a tile's keys. As scalars they cost a fraction of a lookup for each key."""
-    pages: tl.tuple = ()
-    for run in tl.static_range(TILE // c.run):
-        key = step * TILE + run * c.run
-        pages += (load_pages(p, s, b, sequence, key, key < high, False, c),)
-    return pages
+def _power_below(peak: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The power of two that brings values up to `peak` to the top of FP16's range, and its reciprocal."""
+    exponent = tl.maximum(peak.to(tl.int32, bitcast=True) >> 23 & 255, 127 - 60) - 13
+    return (254 - exponent << 23).to(tl.float32, bitcast=True), (exponent << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _load_tile(
-    cache: tl.tensor,
-    strides: tl.tuple,
-    b: tl.tuple,
-    pages: tl.tuple,
-    step: tl.tensor,
-    head: tl.tensor,
-    wanted: tl.tensor,
-    width: tl.constexpr,
-    c: tl.constexpr,
-) -> tl.tensor:
-    """A tile of keys or values, zero where not `wanted` or where the page does not exist."""
-    lane = tl.arange(0, TILE)
-    starts, found = slot(cache, strides, pages[0], step * TILE, head, c), exists(pages[0], b)
-    for run in tl.static_range(1, TILE // c.run):
-        inside = lane // c.run == run
-        starts = tl.where(
-            inside, slot(cache, strides, pages[run], step * TILE + run * c.run, head, c), starts
+def _query_parts(p: tl.tuple, pieces: tl.tuple, factor: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """The queries as the keys' parts need them, and each row's factor from its dots to its scores."""
+    if c.parts == 2 and pieces[0].dtype == tl.bfloat16:
+        peak = tl.max(tl.abs(pieces[0].to(tl.float32)), 1)
+        if len(pieces) == 2:
+            peak = tl.maximum(peak, tl.max(tl.abs(pieces[1].to(tl.float32)), 1))
+        up, down = _power_below(peak)
+        pieces, factor = [x.to(tl.float32) * up[:, None] for x in pieces], factor * down
+    parts: tl.tuple = ()
+    for i in tl.static_range(len(pieces)):
+        parts += in_parts(
+            widen(pieces[i], tl.float16 if c.parts == 2 else p.k_cache.dtype.element_ty), c.parts
         )
-        found = tl.where(inside, exists(pages[run], b), found)
-    return load_heads(starts + (lane % c.run).to(tl.int64) * strides[1], strides[3], wanted & found, width)
+    return parts, factor
+
+
+@triton.jit
+def _score_factor(p: tl.tuple, s: tl.tuple, rows: tl.tuple, c: tl.constexpr) -> tl.tensor:
+    """What takes a dot to a base-2 score, or under a soft cap to the argument of its tanh."""
+    factor = tl.full([c.block_m], c.scale * LOG2_E if c.softcap is None else c.scale / c.softcap, tl.float32)
+    if p.q_scale is not None:
+        factor *= read_scale(
+            p.q_scale, rows.token.to(tl.int64) * s.q_scale[0] + rows.head * s.q_scale[1], rows.live
+        )
+    if p.k_scale is not None and not c.k_by_token:
+        factor *= read_scale(p.k_scale, rows.head // c.group * s.k_scale[2], rows.live)
+    return factor
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero, the form with an exponential would lose its digits to the subtraction."""
+    square = x * x
+    series = tl.fma(square, tl.fma(square, tl.fma(square, -17.0 / 315.0, 2.0 / 15.0), -1.0 / 3.0), 1.0)
+    return tl.where(tl.abs(x) < 0.2, x * series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0))
 
 
 @triton.jit
@@ -161,194 +147,108 @@ def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, c: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _take_in(state: tl.tuple, scores: tl.tensor, values: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    """A segment's state after one more tile of keys."""
+def _scores(q: tl.tuple, factor: tl.tensor, keys: tl.tuple, k_scale: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    dots = tl.full([c.block_m, TILE], 0.0, tl.float32)
+    for i in tl.static_range(len(q)):
+        dots = _dot(q[i], keys[i].T, dots, c)
+    scores = dots * factor[:, None]
+    if c.k_by_token:
+        scores *= k_scale[None, :]
+    if c.softcap is not None:
+        scores = _tanh(scores) * (c.softcap * LOG2_E)
+    return scores
+
+
+@triton.jit
+def _take_in(
+    state: tl.tuple, scores: tl.tensor, values: tl.tuple, v_scale: tl.tensor, c: tl.constexpr
+) -> tl.tuple:
+    """A lane's state after one more tile of keys."""
     top = larger(state[0], largest(scores, 1))
     base = exponent_base(top)
     weights = tl.exp2(scores - base[:, None])
     kept = tl.exp2(state[0] - base)
     mass = tl.fma(state[1], kept, unit_sum(weights))
-    acc = _dot(weights.to(values.dtype), values, state[2] * kept[:, None], c)
-    # A use of acc outside any branch, free once compiled: Triton 3.6 does not wait for a dot inside one.
-    return top, mass, tl.fma(acc, 1.0, -0.0)
+    down = tl.full([c.block_m], 1.0, tl.float32)
+    if c.v_by_token:
+        # The scales go into the FP16 weights, so the dot is done in units of the largest that a row sees.
+        scales = tl.where(scores == float("-inf"), 0.0, v_scale[None, :])
+        up, down = _power_below(tl.max(tl.abs(scales), 1))
+        weights, kept = weights * scales * up[:, None], kept * up
+    acc: tl.tuple = ()
+    for i in tl.static_range(len(values)):
+        acc += (_dot(weights.to(values[i].dtype), values[i], state[2][i] * kept[:, None], c),)
+    # A use of acc outside any branch, free if `down` is 1: Triton 3.6 does not wait for a dot inside one.
+    return top, mass, [tl.fma(x, down[:, None], -0.0) for x in acc]
 
 
 @triton.jit
-def _state_at(
-    p: tl.tuple, token: tl.tensor, head: tl.tensor, segment: tl.tensor, segments: tl.tensor, c: tl.constexpr
-) -> tl.tensor:
-    row = token.to(tl.int64) * (c.kv_heads * c.group) + head
-    return p.states + (row * segments + segment) * (c.dv + STATE_EXTRA)
-
-
-@triton.jit
-def _store_state(at: tl.tensor, state: tl.tuple, live: tl.tensor, c: tl.constexpr) -> None:
-    store_heads(at, 1, state[2], live, c.dv)
-    tl.store(at + c.dv, state[0], live)
-    tl.store(at + c.dv + 1, state[1], live)
-
-
-@triton.jit
-def _load_state(at: tl.tensor, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    top, mass = tl.load(at + c.dv, live, float("-inf")), tl.load(at + c.dv + 1, live, 0.0)
-    return top, mass, load_heads(at, 1, live, c.dv)
-
-
-@triton.jit
-def _is_broken(
-    p: tl.tuple,
-    s: tl.tuple,
-    b: tl.tuple,
-    sequence: tl.tensor,
-    length: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    c: tl.constexpr,
-) -> tl.tensor:
-    """Whether the length, or the page of a key from `low` to `high`, is out of range."""
-    broken = tl.broadcast_to(length < 0, [128])
-    if p.page_table is not None:
-        for start in range(low // c.page_size * c.page_size, high, 128 * c.page_size):
-            position = start + tl.arange(0, 128) * c.page_size
-            page = load_pages(p, s, b, sequence, position, position < high, False, c)
-            broken |= (position < high) & ~exists(page, b)
-    return tl.max(broken.to(tl.int32)) > 0
-
-
-@triton.jit
-def _finish(
-    p: tl.tuple,
-    s: tl.tuple,
-    state: tl.tuple,
-    token: tl.tensor,
-    head: tl.tensor,
-    live: tl.tensor,
-    broken: tl.tensor,
-    c: tl.constexpr,
-) -> None:
-    poison = tl.where(broken, float("nan"), 0.0)
-    out, lse = resolve((state[0], state[1] + poison, state[2]))
-    store_heads(
-        head_start(p.out, s.out, token, head), s.out[2], narrow(out, p.out.dtype.element_ty), live, c.dv
-    )
-    if p.lse is not None:
-        tl.store(p.lse + token.to(tl.int64) * (c.kv_heads * c.group) + head, lse, live)
-
-
-@triton.jit(do_not_specialize=[*BATCH_SIZES, "segments", "splits"])
-def attention_kernel(
-    p: AttentionArgs,
-    s: tl.tuple,
-    tokens: tl.int32,
-    sequences: tl.int32,
-    pages: tl.int32,
-    capacity: tl.int32,
-    table_stride: tl.int64,
-    segments: tl.int32,
-    splits: tl.int32,
-    c: tl.constexpr,
-) -> None:
-    b = Batch(tokens, sequences, pages, capacity, table_stride)
+def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
+    b = unpack(sizes)
     pdl.release(c)
-    if c.prefetch:
-        _prefetch(p, s, b, splits, c)
+    if c.prefetch and not c.early:
+        # What is read here may be stale: it is only a hint.
+        _, reader, _, walk = _plan(p, s, b, True, c)
+        prefetch_tiles(p, s, b, reader, walk, c)
     if not c.early:
         pdl.wait(c)
-
-    kv_head = tl.program_id(0) % c.kv_heads
-    tile = tl.program_id(0) // c.kv_heads
-    if p.states is None:
-        # A sequence's last queries have the most keys, so they go first.
-        tile = tl.num_programs(0) // c.kv_heads - 1 - tile
-    sequence, first, count, length, first_row = locate(p, s, b, tile, c.block_m, c.group, False)
-    row = first_row + tl.arange(0, c.block_m)
-    live = row < count * c.group
-    token, head = first + row // c.group, kv_head * c.group + row % c.group
-    row_low, row_high = _visible(row, count, length, c)
-    low, all_high = _visible(first_row, count, length, c)
-    all_low, high = _visible(first_row + c.block_m - 1, count, length, c)
-    begin, end = _share(low, high, splits)
+    rows, reader, owner, walk = _plan(p, s, b, False, c)
     # Pages are read a step ahead, which leaves the pipeline's full depth to the keys and values.
-    tile_pages = _tile_pages(p, s, b, sequence, begin, high, c)
+    tile = walk.start
+    places = look_up(p, s, b, reader, tile, c)
+    least: tl.constexpr = MIN_PART * c.parts
+    turning = load_turning(p, s, rows.position, rows.live, p.q_weight, s.q_weight, least, c)
     if c.early:
+        if c.prefetch:
+            prefetch_tiles(p, s, b, reader, walk, c)
         pdl.wait(c)
-    if (first_row >= count * c.group) | ((begin >= end) & (p.states is not None)):
+
+    starts = head_start(p.q, s.q, rows.token, rows.head)
+    if c.reads_once:
+        rest = load_heads(starts + c.dv * s.q[2], s.q[2], rows.live, c.d - c.dv, least)
+        pieces = (load_heads(starts, s.q[2], rows.live, c.dv, least), rest)
+    else:
+        pieces = load_unturned(starts, s.q[2], rows.live, least, c)
+    factor = _score_factor(p, s, rows, c)
+    if reader.idle:
         return
+    if c.appends:
+        _append(p, s, b, owner, reader, walk, c)
+    if c.stores:
+        if walk.steps == 0:
+            return
+    q, factor = _query_parts(p, pieces if c.reads_once else (turn(pieces, turning, c.q_eps, c),), factor, c)
 
-    cached = length - count
-    q = load_queries(p, s, token, head, cached + row // c.group, live, c)
-    if p.k is not None:
-        # A block stores every new token that it will read. Where blocks overlap they store the same bits.
-        last = tl.minimum(high, end * TILE)
-        for start in range(tl.maximum(cached, begin * TILE), last, NEW_ROWS):
-            position = start + tl.arange(0, NEW_ROWS)
-            store_new(p, s, b, sequence, first + position - cached, kv_head, position, position < last, c)
-        tl.debug_barrier()
+    state = empty(c.block_m, max(triton.next_power_of_2(c.dv), least), c.parts)
+    total, broken = state, reader.broken
+    for _ in tl.range(walk.steps):
+        keys, values, k_scale, v_scale = load_tile(p, s, b, reader, places, tile, c)
+        broken |= is_missing(p, b, reader, places, tile, c)
+        following = next_tile(walk, tile, c)
+        places = look_up(p, s, b, reader, following, c)
 
-    width: tl.constexpr = triton.next_power_of_2(c.dv)
-    state = empty(c.block_m, width)
-    total = empty(c.block_m, width)
-    for step in tl.range(begin, end):
-        key = step * TILE + tl.arange(0, TILE)
-        wanted = tl.arange(0, TILE) < high - step * TILE
-        if c.window is not None:
-            wanted &= key >= low
-        keys = _load_tile(p.k_cache, s.k_cache, b, tile_pages, step, kv_head, wanted, c.d, c)
-        values = _load_tile(p.v_cache, s.v_cache, b, tile_pages, step, kv_head, wanted, c.dv, c)
-        tile_pages = _tile_pages(p, s, b, sequence, step + 1, high, c)
-
-        scores = _dot(q, keys.T, tl.full([c.block_m, TILE], 0.0, tl.float32), c) * c.scale
-        if c.keys_as_rows or (step * TILE < all_low) | (step * TILE + TILE > all_high):
-            seen = key[None, :] < row_high[:, None]
-            if c.window is not None:
-                seen &= key[None, :] >= row_low[:, None]
+        lane = tile % c.lanes
+        if c.resumes:
+            if begins_lane(walk, tile, c) & in_lane(lane, reader.done_low, reader.done_high, c):
+                stored = rows.live & in_lane(lane, rows.done_low, rows.done_high, c)
+                state = load_state(state_at(p, b, rows.token, rows.head, lane, c), stored, c.parts, c)
+        scores = _scores(q, factor, keys, k_scale, c)
+        if c.keys_as_rows or (tile * TILE < reader.all_low) | (tile * TILE + TILE > reader.all_high):
+            key = tile * TILE + tl.arange(0, TILE)[None, :]
+            seen = key < rows.high[:, None]
+            if c.window is not None or c.chunk is not None:
+                seen &= key >= rows.low[:, None]
             scores = tl.where(seen, scores, float("-inf"))
-        state = _take_in(state, scores, values, c)
-        if (segment_start(step + 1) == step + 1) | (step + 1 == end):
-            if p.states is None:
-                total = fold(total, state)
+        state = _take_in(state, scores, values, v_scale, c)
+        if ends_lane(walk, tile, c):
+            state = (state[0], state[1] + tl.where(broken, float("nan"), 0.0), state[2])
+            if c.stores:
+                store_state(state_at(p, b, rows.token, rows.head, lane, c), state, rows.live, c)
             else:
-                _store_state(_state_at(p, token, head, segment_of(step), segments, c), state, live, c)
+                total = fold(total, state)
             # With top at -inf, the next tile multiplies the old mass and acc by zero.
             state = (tl.full([c.block_m], float("-inf"), tl.float32), state[1], state[2])
-    if p.states is None:
-        _finish(p, s, total, token, head, live, _is_broken(p, s, b, sequence, length, low, high, c), c)
-
-
-@triton.jit(do_not_specialize=[*BATCH_SIZES, "segments"])
-def merge_kernel(
-    p: AttentionArgs,
-    s: tl.tuple,
-    tokens: tl.int32,
-    sequences: tl.int32,
-    pages: tl.int32,
-    capacity: tl.int32,
-    table_stride: tl.int64,
-    segments: tl.int32,
-    c: tl.constexpr,
-) -> None:
-    """Fold the stored segment states of one token and head."""
-    b = Batch(tokens, sequences, pages, capacity, table_stride)
-    pdl.release(c)
-    if not c.early:
-        pdl.wait(c)
-    heads: tl.constexpr = c.kv_heads * c.group
-    sequence, first, count, length, index = locate(p, s, b, tl.program_id(0) // heads, 1, 1, False)
-    one = tl.arange(0, 1)
-    token, head = first + index + one, tl.program_id(0) % heads + one
-    low, high = _visible(index * c.group, count, length, c)
-    last = tl.where(high > low, segment_of((high - 1) // TILE), -1)
-    broken = _is_broken(p, s, b, sequence, length, low, high, c)
-    if c.early:
-        pdl.wait(c)
-    if index >= count:
-        return
-    total = empty(1, triton.next_power_of_2(c.dv))
-    for start in range(segment_of(low // TILE), last + 1, MERGE_RUN):
-        at = _state_at(p, token, head, start, segments, c)
-        run: tl.tuple = ()
-        for i in tl.static_range(MERGE_RUN):
-            run += (_load_state(at + i * (c.dv + STATE_EXTRA), start + i + one <= last, c),)
-        for i in tl.static_range(MERGE_RUN):
-            total = fold(total, run[i])
-    _finish(p, s, total, token, head, one == 0, broken, c)
+        tile = following
+    if not c.stores:
+        ending = load_ending(p, s, rows.head, rows.live, c)
+        finish(p, s, total, ending, rows.token, rows.head, rows.live, rows.broken, c)

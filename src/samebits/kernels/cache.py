@@ -1,27 +1,10 @@
-"""Finding things in a batch of sequences: whose tokens a block has, and where their keys are stored.
-
-The helpers read `seq_lens`, `q_starts` and `page_table` from the kernel's pointers `p`, and clamp or
-flag whatever they read, so that no value on the device can lead to an access out of bounds.
-"""
+"""Where a key or value is stored, and loading and storing whole heads."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-
-
-class Batch(NamedTuple):
-    """The sizes that change from call to call. Kernels take them one by one, unspecialised."""
-
-    tokens: int
-    sequences: int
-    pages: int
-    capacity: int  # the longest valid sequence
-    table_stride: int
-
-
-BATCH_SIZES = list(Batch._fields)
 
 
 @dataclass(frozen=True)
@@ -32,56 +15,41 @@ class CacheConfig:
     d: int
     dv: int
     page_size: int  # 0 for a contiguous cache
+    latent: bool  # a value is its key's first columns
+    k_by_token: bool  # there is a scale for each token and head
+    v_by_token: bool
+    mask_words: int
     rotary: int  # 0 for no RoPE
+    rope_start: int
     neox: bool
     q_eps: float | None
     k_eps: float | None
     pdl: bool
 
 
+class Place(NamedTuple):
+    """Where the keys and values at some positions are. A contiguous cache has a page to a sequence."""
+
+    position: Any
+    page: Any
+    v_page: Any
+
+
 @triton.jit
-def locate(
-    p: tl.tuple,
-    s: tl.tuple,
-    b: tl.tuple,
-    tile: tl.tensor,
-    rows: tl.constexpr,
-    group: tl.constexpr,
+def _load_page(
+    table: tl.tensor,
+    strides: tl.tuple,
+    row: tl.tensor,
+    position: tl.tensor,
+    wanted: tl.tensor,
     stale: tl.constexpr,
-) -> tl.tuple:
-    """Find query tile `tile`, where a token is `group` rows and a tile is `rows` of one sequence's.
-
-    Returns its sequence, that sequence's first token, token count and length, and the tile's first row.
-    Tokens past the last sequence count as one more, of length 0. `stale` reads past L1, so that a look
-    ahead of the PDL wait leaves nothing stale behind.
-    """
-    if p.q_starts is None:
-        tiles: tl.constexpr = triton.cdiv(group, rows)
-        sequence = tile // tiles
-        first, count, row = sequence, tl.full([], 1, tl.int32), tile % tiles * rows
-    else:
-        # Sequence i starts at tile (q_starts[i] * group) // rows + i, which leaves room for its last.
-        sequence, high = tl.full([], 0, tl.int32), b.sequences
-        while sequence < high:
-            step = tl.cdiv(high - sequence, 32)
-            probe = sequence + (tl.arange(0, 32) + 1) * step
-            start = tl.load(p.q_starts + probe * s.q_starts[0], probe <= high, 0, volatile=stale)
-            reached = (probe <= high) & (start.to(tl.int64) * group // rows + probe <= tile)
-            sequence = tl.max(tl.where(reached, probe, sequence))
-            high = tl.minimum(high, sequence + step - 1)
-        start = p.q_starts + sequence * s.q_starts[0]
-        first = tl.minimum(tl.maximum(tl.load(start, volatile=stale), 0), b.tokens).to(tl.int32)
-        end = tl.load(start + s.q_starts[0], sequence < b.sequences, b.tokens, volatile=stale)
-        row = (tile - first * group // rows - sequence) * rows
-        count = tl.where(row < 0, 0, tl.minimum(tl.maximum(end, first), b.tokens).to(tl.int32) - first)
-    length = tl.load(p.seq_lens + sequence * s.seq_lens[0], sequence < b.sequences, 0, volatile=stale)
-    # -1 stands for any length out of range.
-    length = tl.where((length < 0) | (length > b.capacity), -1, length).to(tl.int32)
-    return sequence, first, count, length, row
+    c: tl.constexpr,
+) -> tl.tensor:
+    return tl.load(table + row + position // c.page_size * strides[0], wanted, -1, volatile=stale)
 
 
 @triton.jit
-def load_pages(
+def place_of(
     p: tl.tuple,
     s: tl.tuple,
     b: tl.tuple,
@@ -90,18 +58,27 @@ def load_pages(
     wanted: tl.tensor,
     stale: tl.constexpr,
     c: tl.constexpr,
-) -> tl.tensor:
-    """The page of each position, or -1 if not `wanted`. A contiguous cache has a page to a sequence."""
+) -> tl.tuple:
+    """The pages are -1 where not `wanted`."""
+    row = sequence.to(tl.int64)
     if p.page_table is None:
-        return tl.where(wanted, sequence, -1)
+        page = tl.where(wanted, sequence, -1)
     else:
-        row = p.page_table + sequence.to(tl.int64) * b.table_stride
-        return tl.load(row + position // c.page_size * s.page_table[0], wanted, -1, volatile=stale)
+        page = _load_page(p.page_table, s.page_table, row * b.table_stride, position, wanted, stale, c)
+    v_page = page
+    if p.v_page_table is not None:
+        v_page = _load_page(
+            p.v_page_table, s.v_page_table, row * b.v_table_stride, position, wanted, stale, c
+        )
+    return Place(position, page, v_page)
 
 
 @triton.jit
-def exists(page: tl.tensor, b: tl.tuple) -> tl.tensor:
-    return (page >= 0) & (page < b.pages)
+def exists(p: tl.tuple, b: tl.tuple, place: tl.tuple) -> tl.tensor:
+    found = (place.page >= 0) & (place.page < b.pages)
+    if p.v_page_table is not None:
+        found &= (place.v_page >= 0) & (place.v_page < b.v_pages)
+    return found
 
 
 @triton.jit
@@ -113,7 +90,7 @@ def slot(
     head: tl.tensor,
     c: tl.constexpr,
 ) -> tl.tensor:
-    """Where one head of the key or value at `position` begins."""
+    """Where one head of the key, value or scale at `position` begins."""
     within = position % c.page_size if c.page_size else position
     start = cache + tl.cast(head, tl.int64) * strides[2] + page.to(tl.int64) * strides[0]
     return start + tl.cast(within, tl.int64) * strides[1]
@@ -127,19 +104,21 @@ def head_start(x: tl.tensor, strides: tl.tuple, token: tl.tensor, head: tl.tenso
 
 @triton.jit
 def _head_tile(
-    starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr
+    starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr, padded: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    column = tl.arange(0, triton.next_power_of_2(width))[None, :]
+    column = tl.arange(0, padded)[None, :]
     mask = live[:, None]
-    if width != column.shape[1]:
+    if width != padded:
         mask &= column < width
     return starts[:, None] + column.to(tl.int64) * stride, mask
 
 
 @triton.jit
-def load_heads(starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr) -> tl.tensor:
-    """[R, width padded to a power of two] from each row's start, zero where not `live`."""
-    pointers, mask = _head_tile(starts, stride, live, width)
+def load_heads(
+    starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr, least: tl.constexpr = 1
+) -> tl.tensor:
+    """[R, width] from each row's start, padded to a power of two of at `least`, and zero where not `live`."""
+    pointers, mask = _head_tile(starts, stride, live, width, max(triton.next_power_of_2(width), least))
     return tl.load(pointers, mask, 0.0)
 
 
@@ -147,5 +126,5 @@ def load_heads(starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.
 def store_heads(
     starts: tl.tensor, stride: tl.tensor, x: tl.tensor, live: tl.tensor, width: tl.constexpr
 ) -> None:
-    pointers, mask = _head_tile(starts, stride, live, width)
+    pointers, mask = _head_tile(starts, stride, live, width, x.shape[1])
     tl.store(pointers, x, mask)

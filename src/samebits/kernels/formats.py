@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 E4M3_MAX = tl.constexpr(448.0)
+INT8_MAX = tl.constexpr(127.0)
 SMALLEST_SCALE = tl.constexpr(2.0**-126)
 
 
@@ -36,9 +37,23 @@ def pick_byte(pairs: tl.tensor, byte: tl.constexpr, dtype: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def widen_byte(pairs: tl.tensor, byte: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """The low or high e4m3 or int8 value of each 16 bits, as FP16."""
+    if dtype == tl.int8:
+        # FP16 values from 1024 up are 1 apart, so a byte can be put straight into the mantissa.
+        return (pairs >> 8 * byte & 0xFF ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
+    else:
+        return widen(pick_byte(pairs, byte, dtype), tl.float16)
+
+
+@triton.jit
 def narrow(real: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Round float32 to nearest even in `dtype`. e4m3 saturates."""
-    if dtype == tl.uint8:
+    """Round float32 to nearest even in `dtype`. e4m3 and int8 saturate, and int8 has 0 for a NaN."""
+    if dtype == tl.int8:
+        size = tl.where(real != real, 0.0, tl.minimum(tl.maximum(real, -INT8_MAX - 1), INT8_MAX))
+        # Floats next to 1.5 * 2^23 are 1 apart.
+        return (size + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    elif dtype == tl.uint8:
         size = tl.minimum(tl.abs(real), E4M3_MAX)
         bits = size.to(tl.int32, bitcast=True)
         normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
@@ -63,9 +78,9 @@ def unscale(real: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scale_for(peak: tl.tensor) -> tl.tensor:
-    """The scale that takes `peak` to e4m3's largest value. Its reciprocal is always finite."""
-    return tl.maximum(tl.div_rn(peak, E4M3_MAX), SMALLEST_SCALE)
+def scale_for(peak: tl.tensor, limit: tl.constexpr = E4M3_MAX) -> tl.tensor:
+    """The scale that takes `peak` to a format's largest value. Its reciprocal is always finite."""
+    return tl.maximum(tl.div_rn(peak, limit), SMALLEST_SCALE)
 
 
 @triton.jit

@@ -6,62 +6,42 @@ from typing import Any, Literal, NamedTuple, overload
 
 import torch
 
-from samebits.kernels.attention import (
-    STATE_EXTRA,
-    AttentionArgs,
-    AttentionConfig,
-    attention_kernel,
-    merge_kernel,
-)
-from samebits.kernels.cache import Batch
-from samebits.kernels.softmax_state import TILE, count_segments
-from samebits.operands import FLOATS, HALVES, Rope
+from samebits.attention_args import AttentionArgs
+from samebits.kernels.batch import Batch
+from samebits.operands import BYTES, FLOATS, FP8, HALVES, Rope, Scale
 from samebits.ops import launch
-from samebits.ops.append import append_kv
+from samebits.ops.append import append
+from samebits.ops.attention_launch import Options, plan_launches
 from samebits.ops.cache import (
-    MAX_LENGTH,
+    INDEX,
     Turning,
-    cache_fields,
-    cache_strides,
     check_cache,
     check_new_tokens,
-    count_tiles,
+    check_scale,
+    is_latent,
     rope_parts,
 )
-from samebits.ops.checks import Meta, describe, need_choice, need_tensor, plan_output, restore
-from samebits.ops.launch import (
-    LATENCY_REGISTERS,
-    PDL_MODES,
-    PLANS_KEPT,
-    Launch,
-    Target,
-    cdiv,
-    next_power_of_2,
+from samebits.ops.checks import (
+    Meta,
+    as_scale,
+    describe,
+    need_choice,
+    need_one_scale,
+    need_tensor,
+    plan_output,
+    restore,
 )
+from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch
 from samebits.reference import attention as reference
-
-MAX_SCRATCH_BYTES = 256 << 20
-# The most rows of a sequence, (tokens x heads in a group), for each height of tile.
-FEW_ROWS, SOME_ROWS = 16, 32
+from samebits.reference.rows import store
 
 
-class Options(NamedTuple):
-    scale: float | None
-    window: int | None
-    causal: bool
-    out_dtype: torch.dtype | None
-    return_lse: bool
-    max_seq_len: int | None
-    max_q_len: int | None
-    turning: Turning
-    pdl: str
-
-
-class Schedule(NamedTuple):
-    block_m: int
-    splits: int  # blocks that share out a tile's keys; 0 for one that folds them in registers
-    warps: int
-    stages: int
+def _pair(name: str, value: Any, parts: str) -> Any:
+    if value is None:
+        return None, None
+    if not (isinstance(value, tuple | list) and len(value) == 2 and value[0] is not None):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a pair of tensors, {parts}")
+    return value
 
 
 @overload
@@ -78,10 +58,21 @@ def attention(  # type: ignore[misc]
     q_starts: torch.Tensor | None = None,
     scale: float | None = None,
     window: int | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+    draft_mask: torch.Tensor | None = None,
+    beam_indices: torch.Tensor | None = None,
+    shared_prefix: tuple[torch.Tensor, torch.Tensor] | None = None,
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    out_scale: Scale | None = None,
     return_lse: bool = False,
     causal: bool = True,
+    chunk: int | None = None,
+    q_scale: Scale | None = None,
+    v_page_table: torch.Tensor | None = None,
     new_kv: tuple[torch.Tensor, torch.Tensor] | None = None,
     rope: Rope | None = None,
     max_seq_len: int | None = None,
@@ -93,26 +84,32 @@ def attention(  # type: ignore[misc]
 
     The caches are [pages, page_size, Hkv, D] at any strides, or [S, capacity, Hkv, D] with no `page_table`.
     `seq_lens` [S] counts the new tokens too. `q_starts` [S + 1] gives each sequence several queries, which
-    are its last positions; without it T = S. `window` counts the query's own key. Returns out [T, Hq, Dv],
-    and with `return_lse` the float32 natural log of the softmax's denominator, [T, Hq].
+    are its last positions; without it T = S. Returns out [T, Hq, Dv], and with `return_lse` the float32
+    natural log of the softmax's denominator, [T, Hq].
 
     The cache already holds the new tokens, unless `new_kv` gives their (k, v). Then this call does all that
     `append_kv` would do first, `rope` included, with the same bits.
 
-    `max_seq_len` and `max_q_len` bound the lengths from the host. They size the work and change no bit.
+    `shared_prefix`, `max_seq_len` and `max_q_len` save work, and change no bit. The manual's page on
+    attention describes every argument.
     """
-    if new_kv is not None and not (isinstance(new_kv, tuple | list) and len(new_kv) == 2):
-        raise TypeError(f"new_kv is a {type(new_kv).__name__}; it must be a pair of tensors, (k, v)")
     rope_tensors, turning = rope_parts(rope)
-    options = Options(scale, window, causal, out_dtype, return_lse, max_seq_len, max_q_len, turning, pdl)
-    layout = (k_cache, v_cache, seq_lens, page_table, q_starts)
-    inputs: tuple[Any, ...] = (q, *layout, *(new_kv or (None, None)), *rope_tensors)
+    latent = is_latent(k_cache, v_cache)
+    if latent and v_scale is None:
+        v_scale = k_scale
+    layout = (k_cache, v_cache, seq_lens, page_table, v_page_table, q_starts)
+    layout += (as_scale(k_scale), as_scale(v_scale), draft_mask)  # type: ignore[assignment]
+    new = (*_pair("new_kv", new_kv, "(k, v)"), *rope_tensors)
+    groups = _pair("shared_prefix", shared_prefix, "(group starts, prefix lengths)")
+    rest = (as_scale(q_scale), sinks, beam_indices, *groups, as_scale(out_scale))
+    masking = reference.Masking(scale, softcap, causal, window, chunk)
+    options = Options(masking, latent, out_dtype, return_lse, max_seq_len, max_q_len, turning, pdl)
+
+    inputs: tuple[Any, ...] = (q, *layout, *new, *rest)
     plan = _plan(describe((*inputs, out, None, workspace)), options)
-    if new_kv is not None and plan.appends_first:
-        turned = append_kv(
-            *new_kv, *layout[:3], q=q, page_table=page_table, q_starts=q_starts, rope=rope, pdl=pdl
-        )
-        inputs = (turned, *layout, *[None] * 5)
+    if plan.appends_first:
+        turned = append(AttentionArgs(q if rope else None, *layout, *new), latent, turning, pdl)
+        inputs = (turned if rope else q, *layout, *[None] * len(new), *rest)
         plan = _plan(describe((*inputs, out, None, workspace)), options._replace(turning=Turning()))
 
     if out is None:
@@ -124,10 +121,8 @@ def attention(  # type: ignore[misc]
         for step in plan.launches:
             step(pointers)
     elif len(q):
-        real, real_lse = reference.attention(
-            inputs[0], *layout, scale=scale, window=window, causal=causal, limit=max_seq_len
-        )
-        out.copy_(real)
+        real, real_lse = reference.attention(AttentionArgs(*inputs), masking, max_seq_len)
+        out.copy_(store(real, out.dtype, out_scale))
         lse = real_lse if return_lse else None
     return out if lse is None else (out, lse)
 
@@ -140,111 +135,80 @@ class _Plan(NamedTuple):
     appends_first: bool = False  # a fused input takes a launch of its own
 
 
-def _choose(m: AttentionArgs, batch: Batch, o: Options, target: Target) -> Schedule:
-    _, heads, d = m.q.shape
-    kv_heads, dv = m.v_cache.shape[2:]
-    group = heads // kv_heads
-    longest = 1 if m.q_starts is None else o.max_q_len or batch.tokens
-    rows = longest * group
-    tile_bytes = 2 * TILE.value * (next_power_of_2(d) + next_power_of_2(dv))
-    if rows > SOME_ROWS:
-        block_m, warps = (128, 8) if max(d, dv) <= 128 else (64, 4)
-        return Schedule(block_m, 0, warps, min(3, (target.shared_bytes - 40960) // tile_bytes) or 1)
+def _check_masking(m: AttentionArgs, masking: reference.Masking) -> None:
+    scale, softcap, causal, window, chunk = masking
+    if scale is not None and not (isinstance(scale, int | float) and math.isfinite(scale)):
+        raise ValueError(f"scale is {scale!r}; it must be a finite number")
+    if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < 2.0**100):
+        raise ValueError(f"softcap is {softcap!r}; it must be a finite number above 0, or None")
+    for name, size in (("window", window), ("chunk", chunk)):
+        if size is not None and not (isinstance(size, int) and size >= 1):
+            raise ValueError(f"{name} is {size!r}; it must be an integer of at least 1, or None")
+    for name, value in (("window", window), ("chunk", chunk), ("draft_mask", m.draft_mask)):
+        if value is not None and not causal:
+            raise ValueError(f"{name} is given with causal=False; it needs causal attention")
 
-    block_m = FEW_ROWS if rows <= FEW_ROWS else SOME_ROWS
-    stages = min(3, (target.shared_bytes - 32768) // tile_bytes) or 1
-    blocks = batch.sequences * cdiv(rows, block_m) * kv_heads
-    scratch = 4 * batch.tokens * heads * count_segments(batch.capacity) * (dv + STATE_EXTRA.value)
-    if blocks >= 1.5 * target.sms or scratch > MAX_SCRATCH_BYTES:
-        return Schedule(block_m, 0, 4, stages)
-    keys = min(batch.capacity, (o.window or MAX_LENGTH) + longest + TILE.value)
-    return Schedule(block_m, max(min(2 * target.sms // max(blocks, 1), cdiv(keys, TILE.value)), 1), 4, stages)
+
+def _check_sharing(m: AttentionArgs, batch: Batch) -> Batch:
+    if m.beam_indices is not None:
+        need_tensor("beam_indices", m.beam_indices, INDEX, ["B", "beams", "capacity"], m.q.device)
+        requests, beams, capacity = m.beam_indices.shape
+        if requests * beams != batch.sequences:
+            raise ValueError(
+                f"beam_indices has shape {list(m.beam_indices.shape)}; B x beams must be the number of "
+                f"sequences, {batch.sequences}"
+            )
+        batch = batch._replace(beams=max(beams, 1), capacity=min(batch.capacity, capacity))
+    if m.group_starts is not None:
+        need_tensor("shared_prefix[1]", m.prefix_lens, INDEX, ["G"], m.q.device)
+        batch = batch._replace(groups=m.prefix_lens.shape[0])
+        need_tensor("shared_prefix[0]", m.group_starts, INDEX, [batch.groups + 1], m.q.device)
+    return batch
 
 
 def _check(m: AttentionArgs, o: Options) -> Batch:
     need_choice("pdl", o.pdl, PDL_MODES)
-    need_tensor("q", m.q, HALVES, ["T", "Hq", "D"])
-    batch = check_cache(m, "q", o.max_seq_len)
-    heads, kv_heads = m.q.shape[1], m.k_cache.shape[2]
+    need_tensor("q", m.q, (*HALVES, FP8) if m.k is None else HALVES, ["T", "Hq", "D"])
+    batch = check_cache(m, "q", o.latent, o.max_seq_len)
+    heads, kv_heads, device = m.q.shape[1], m.k_cache.shape[2], m.q.device
     if heads % kv_heads or not heads:
         raise ValueError(f"q has {heads} heads; it must have a multiple of k_cache's {kv_heads}")
     if m.k is not None:
-        check_new_tokens(m, batch.tokens)
+        check_new_tokens(m, m.q, o.turning)
     elif m.table is not None:
         raise ValueError(
             "rope is given without new_kv; it turns the new keys with the queries, and needs both"
         )
-    if o.scale is not None and not (isinstance(o.scale, int | float) and math.isfinite(o.scale)):
-        raise ValueError(f"scale is {o.scale!r}; it must be a finite number")
-    if o.window is not None and not (isinstance(o.window, int) and o.window >= 1):
-        raise ValueError(f"window is {o.window!r}; it must be an integer of at least 1, or None")
-    if o.window is not None and not o.causal:
-        raise ValueError("window is given with causal=False; a window needs causal attention")
+    check_scale("q_scale", m.q_scale, m.q.shape[:2], device)
+    if m.sinks is not None:
+        need_tensor("sinks", m.sinks, FLOATS, [heads], device)
+    _check_masking(m, o.masking)
     if o.max_q_len is not None and o.max_q_len < 0:
         raise ValueError(f"max_q_len is {o.max_q_len}; it must be at least 0")
     if m.states is not None:
-        need_tensor("workspace", m.states, [torch.uint8], ["bytes"], m.q.device)
+        need_tensor("workspace", m.states, [torch.uint8], ["bytes"], device)
         if m.states.strides != (1,) or m.states.misalignment or m.states.shape[0] % 16:
             raise ValueError("workspace must be contiguous, and start and end on a multiple of 16 bytes")
-    return batch
+    return _check_sharing(m, batch)
 
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(key: tuple[Any, ...], o: Options) -> _Plan:
     m = AttentionArgs(*restore(key))
     batch = _check(m, o)
-    tokens, heads, d = m.q.shape
-    kv_heads, dv = m.v_cache.shape[2:]
-    device = m.q.device
-    out = plan_output(m.out, o.out_dtype, m.q.dtype, FLOATS, (tokens, heads, dv), device)
-    lse = Meta.fresh((tokens, heads), torch.float32, device) if o.return_lse else None
+    shape, device = (*m.q.shape[:2], m.v_cache.shape[3]), m.q.device
+    usual = FP8 if m.out_scale is not None else torch.bfloat16 if m.q.dtype == FP8 else m.q.dtype
+    out = plan_output(m.out, o.out_dtype, usual, (*FLOATS, *BYTES), shape, device)
+    if m.out_scale is not None:
+        need_one_scale("out_scale", m.out_scale, device)
+        if out.dtype not in BYTES:
+            raise TypeError(f"out_scale is given for a {out.dtype} output; it needs e4m3 or int8")
+    lse = Meta.fresh(shape[:2], torch.float32, device) if o.return_lse else None
     target = launch.target_of(device)
-    if target is None or not tokens:
-        return _Plan(out, lse, appends_first=True)
-
-    schedule = _choose(m, batch, o, target)
-    if m.k is not None and schedule.block_m > SOME_ROWS:
-        return _Plan(out, lse, appends_first=True)
-    fields = cache_fields(m, o.turning, target.overlaps(o.pdl))
-    config = AttentionConfig(
-        **fields,
-        group=heads // kv_heads,
-        run=math.gcd(fields["page_size"], TILE.value),
-        scale=(d**-0.5 if o.scale is None else o.scale) * math.log2(math.e),
-        causal=o.causal,
-        window=o.window and min(o.window, MAX_LENGTH),
-        block_m=schedule.block_m,
-        keys_as_rows=schedule.block_m <= SOME_ROWS,
-        prefetch=schedule.splits > 0
-        and target.overlaps(o.pdl)
-        and m.k_cache.strides[3] == m.v_cache.strides[3] == 1,
-        early=o.pdl == "early",
-    )
-    segments = count_segments(batch.capacity)
-    constants = (cache_strides(m._replace(out=out, states=None)), *batch, segments)
-    main = Launch(
-        attention_kernel,
-        (count_tiles(m, batch, config.block_m, config.group) * kv_heads, schedule.splits or 1),
-        (*constants, schedule.splits or 1, config),
-        device,
-        target,
-        warps=schedule.warps,
-        stages=schedule.stages,
-    )
-    if not schedule.splits:
-        return _Plan(out, lse, launches=(main,))
-
-    states = Meta.fresh((tokens * heads * segments * (dv + STATE_EXTRA.value),), torch.float32, device)
-    if m.states is not None and m.states.shape[0] < 4 * states.shape[0]:
+    planned = plan_launches(m._replace(out=out), batch, o, target) if target and batch.tokens else None
+    if planned is None:
+        return _Plan(out, lse, appends_first=m.k is not None)
+    states, launches = planned
+    if states and m.states and m.states.shape[0] < 4 * states.shape[0]:
         raise ValueError(f"workspace has {m.states.shape[0]} bytes; this call needs {4 * states.shape[0]}")
-    grid = (count_tiles(m, batch, 1, 1) * heads,)
-    merge = Launch(
-        merge_kernel,
-        grid,
-        (*constants, config),
-        device,
-        target,
-        warps=max(next_power_of_2(dv) // 32, 1),
-        registers=LATENCY_REGISTERS,
-    )
-    return _Plan(out, lse, states, (main, merge))
+    return _Plan(out, lse, states, launches)

@@ -24,6 +24,7 @@ from samebits.ops.launch import PDL_MODES, PLANS_KEPT, cdiv
 from samebits.ops.linear_launch import Launches, Options, flat_strides, plan_launches
 from samebits.ops.rows import DYNAMIC_SCALES, norm_parts, transform
 from samebits.reference import linear as reference
+from samebits.reference.rows import store
 
 ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "swiglu_oss")
 
@@ -92,7 +93,7 @@ def run(args: LinearArgs, options: Options) -> torch.Tensor:
         product = reference.product(args.x, args.x_scale, args.weight, args.weight_scale, options.block)
         temperature = options.warmth and Temperature(args.positions, *options.warmth)
         real = reference.epilogue(product, args.bias, temperature, options.activation, args.residual)
-        out.copy_(reference.store(real, out.dtype, args.out_scale))
+        out.copy_(store(real, out.dtype, args.out_scale))
     return out
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from samebits.operands import FP8, Scale, Temperature
+from samebits.operands import Scale, Temperature
 from samebits.reference.fixed import tiled_matmul, to_tiles, widen
-from samebits.reference.rows import encode, spread_scale
+from samebits.reference.rows import spread_scale
 
 # Weights are widened this many at a time, so that they stay in cache and are never copied whole.
 CHUNK = 1 << 18
@@ -87,7 +87,3 @@ def epilogue(
     if activation is not None:
         y = _gate(y, activation)
     return y if residual is None else y + widen(residual)
-
-
-def store(real: torch.Tensor, dtype: torch.dtype, scale: Scale | None) -> torch.Tensor:
-    return encode(real, 1.0 if scale is None else scale) if dtype == FP8 else real.to(dtype)

@@ -10,6 +10,7 @@ from samebits.reference.fixed import tree_sum, widen
 
 GROUP = 128
 E4M3_MAX = 448.0
+LIMITS = {FP8: (-E4M3_MAX, E4M3_MAX), torch.int8: (-128.0, 127.0)}
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -26,8 +27,16 @@ def spread_scale(scale: Scale, like: torch.Tensor, span: int = GROUP) -> torch.T
     return scale if scale.shape[-1] == 1 else scale.repeat_interleave(span, -1)[..., : like.shape[-1]]
 
 
-def encode(real: torch.Tensor, scale: Scale) -> torch.Tensor:
-    return (real / spread_scale(scale, real)).clamp(-E4M3_MAX, E4M3_MAX).to(FP8)
+def narrow(real: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Round to nearest even in an 8-bit `dtype`, saturating. int8 has 0 for a NaN."""
+    real = real.clamp(*LIMITS[dtype])
+    return (real if dtype == FP8 else real.round().nan_to_num()).to(dtype)
+
+
+def store(real: torch.Tensor, dtype: torch.dtype, scale: Scale | None) -> torch.Tensor:
+    if dtype not in LIMITS:
+        return real.to(dtype)
+    return narrow(real if scale is None else real / spread_scale(scale, real), dtype)
 
 
 def find_scale(real: torch.Tensor, span: int) -> torch.Tensor:
@@ -46,4 +55,4 @@ def transform(
     real = widen(x)
     if mode != "static":
         scale = find_scale(real, GROUP if mode == "group" else x.shape[-1])
-    return encode(real, scale), scale
+    return store(real, FP8, scale), scale

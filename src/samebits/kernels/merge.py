@@ -1,0 +1,163 @@
+"""Folding stored softmax states: those of attention's lanes, and a caller's in `merge_states`."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from samebits.attention_args import AttentionArgs
+from samebits.kernels import pdl
+from samebits.kernels.batch import Batch, locate, position_of, unpack
+from samebits.kernels.cache import head_start, load_heads, store_heads
+from samebits.kernels.formats import narrow, read_scale, unscale
+from samebits.kernels.key_lanes import TILE, in_lane
+from samebits.kernels.query_tiles import visible
+from samebits.kernels.softmax_state import LN_2, LOG2_E, empty, fold, in_parts, mean, whole
+
+# A stored state is its acc, then top and mass, padded to 16 bytes.
+STATE_EXTRA = tl.constexpr(4)
+# States that a merge has in flight at once.
+RUN = tl.constexpr(32)
+
+
+@triton.jit
+def state_at(
+    p: tl.tuple, b: tl.tuple, token: tl.tensor, head: tl.tensor, lane: tl.tensor, c: tl.constexpr
+) -> tl.tensor:
+    """In the scratch, [T, Hq, slots, Dv + STATE_EXTRA]."""
+    row = token.to(tl.int64) * (c.kv_heads * c.group) + head
+    return p.states + (row * b.slots + lane) * (c.dv + STATE_EXTRA)
+
+
+@triton.jit
+def store_state(at: tl.tensor, state: tl.tuple, live: tl.tensor, c: tl.constexpr) -> None:
+    store_heads(at, 1, whole(state[2]), live, c.dv)
+    tl.store(at + c.dv, state[0], live)
+    tl.store(at + c.dv + 1, state[1], live)
+
+
+@triton.jit
+def load_state(at: tl.tensor, live: tl.tensor, parts: tl.constexpr, c: tl.constexpr) -> tl.tuple:
+    top, mass = tl.load(at + c.dv, live, float("-inf")), tl.load(at + c.dv + 1, live, 0.0)
+    return top, mass, in_parts(load_heads(at, 1, live, c.dv, 16 * parts), parts)
+
+
+@triton.jit
+def load_ending(p: tl.tuple, s: tl.tuple, head: tl.tensor, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """What `finish` needs: the sink, V's scale and the output's, or 1 for those not in use."""
+    sink, v_scale, out_scale = 1.0, 1.0, 1.0
+    if p.sinks is not None:
+        sink = tl.load(p.sinks + head * s.sinks[0], live, 0.0).to(tl.float32)
+    if p.v_scale is not None and not c.v_by_token:
+        v_scale = read_scale(p.v_scale, head // c.group * s.v_scale[2], live)
+    if p.out_scale is not None:
+        out_scale = read_scale(p.out_scale, head * 0, live)
+    return sink, v_scale, out_scale
+
+
+@triton.jit
+def finish(
+    p: tl.tuple,
+    s: tl.tuple,
+    state: tl.tuple,
+    ending: tl.tuple,
+    token: tl.tensor,
+    head: tl.tensor,
+    live: tl.tensor,
+    broken: tl.tensor,
+    c: tl.constexpr,
+) -> None:
+    """Write the output and lse of a state that has all its keys."""
+    sink, v_scale, out_scale = ending
+    if p.sinks is not None:
+        state = fold(
+            state, (sink * LOG2_E, tl.full(sink.shape, 1.0, tl.float32), [tl.zeros_like(x) for x in state[2]])
+        )
+    mass = state[1] + tl.where(broken, float("nan"), 0.0)
+    out = mean((state[0], mass, state[2]), v_scale)
+    if p.out_scale is not None:
+        out = unscale(out, out_scale[:, None])
+    store_heads(
+        head_start(p.out, s.out, token, head), s.out[2], narrow(out, p.out.dtype.element_ty), live, c.dv
+    )
+    if p.lse is not None:
+        lse = (state[0] + tl.log2(mass)) * LN_2
+        tl.store(p.lse + token.to(tl.int64) * (c.kv_heads * c.group) + head, lse, live)
+
+
+@triton.jit
+def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
+    """Fold the lanes of one token and `block_m` heads, in order."""
+    b = unpack(sizes)
+    pdl.release(c)
+    if not c.early:
+        pdl.wait(c)
+    heads: tl.constexpr = c.kv_heads * c.group
+    blocks: tl.constexpr = triton.cdiv(heads, c.block_m)
+    owner, index = locate(p, s, b, tl.program_id(0) // blocks, 1, 1, False, c)
+    head = tl.program_id(0) % blocks * c.block_m + tl.arange(0, c.block_m)
+    token, live = owner.first + index + head * 0, (head < heads) & (index < owner.tokens)
+    low, high = visible(owner, position_of(p, s, owner, owner.first + index, False, c), c)
+    if c.early:
+        pdl.wait(c)
+    ending = load_ending(p, s, head, live, c)
+    at = state_at(p, b, token, head, 0, c)
+    total = empty(c.block_m, triton.next_power_of_2(c.dv))
+    for first in range(0, b.slots, RUN):
+        run: tl.tuple = ()
+        for i in tl.static_range(min(RUN, c.lanes)):
+            stored = live & in_lane(first + i, low, high, c)
+            run += (load_state(at + (first + i) * (c.dv + STATE_EXTRA), stored, 1, c),)
+        for part in tl.static_range(0, len(run), 8):
+            if (first + part) * TILE < high:
+                for i in tl.static_range(part, part + 8):
+                    total = fold(total, run[i])
+    finish(p, s, total, ending, token, head, live, owner.length < 0, c)
+
+
+class MergeArgs(NamedTuple):
+    """`outs` and `lses` are tuples of stacks of states: [count, T, H, D] and [count, T, H]."""
+
+    outs: Any
+    lses: Any
+    out: Any
+    lse: Any
+
+
+@dataclass(frozen=True)
+class MergeConfig:
+    heads: int
+    d: int
+    to_base_2: float
+    block_m: int
+    pdl: bool
+
+
+@triton.jit(do_not_specialize=["rows"])
+def merge_states_kernel(p: MergeArgs, s: tl.tuple, rows: tl.int32, count: tl.int32, c: tl.constexpr) -> None:
+    """Fold the states in order. Their lses keep their base, so that a lone state comes out as it went in."""
+    pdl.release(c)
+    row = tl.program_id(0).to(tl.int64) * c.block_m + tl.arange(0, c.block_m)
+    token, head, live = row // c.heads, row % c.heads, row < rows
+    pdl.wait(c)
+    total = empty(c.block_m, triton.next_power_of_2(c.d))
+    for i in tl.static_range(len(p.outs)):
+        out_at, lse_at = (
+            head_start(p.outs[i], s.outs[i][1:], token, head),
+            head_start(p.lses[i], s.lses[i][1:], token, head),
+        )
+        for _ in range(count):
+            lse = tl.load(lse_at, live, 0.0).to(tl.float32)
+            out = load_heads(out_at, s.outs[i][3], live, c.d).to(tl.float32)
+            out = tl.where(lse[:, None] == float("-inf"), 0.0, out)
+            total = fold(total, (lse, tl.full(lse.shape, 1.0, tl.float32), (out,)), c.to_base_2)
+            out_at, lse_at = out_at + s.outs[i][0], lse_at + s.lses[i][0]
+    store_heads(
+        head_start(p.out, s.out, token, head),
+        s.out[2],
+        mean(total, 1.0).to(p.out.dtype.element_ty),
+        live,
+        c.d,
+    )
+    tl.store(p.lse + row, tl.fma(tl.log2(total[1]), 1.0 / c.to_base_2, total[0]), live)
