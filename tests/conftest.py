@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from samebits.ops import attention_rule
 from samebits.ops.launch import Launch, Target
 from tests.support import interpreter
 from tests.support.backends import routed_to
@@ -43,7 +44,12 @@ def _interpreter():
         return
     interpreter.install()
     # sm_80 is the target with no PDL and no FP8 instructions, neither of which the interpreter has.
-    with routed_to(Target(80, 8, 166912)), mock.patch.object(Launch, "start", interpreter.start):
+    with (
+        routed_to(Target(80, 8, 166912)),
+        mock.patch.object(Launch, "start", interpreter.start),
+        # With few lanes, a sequence short enough to interpret comes round to each of them again.
+        mock.patch.object(attention_rule, "count_lanes", lambda *heads: 8),
+    ):
         yield
 
 

@@ -10,7 +10,8 @@ from tests.support.caches import attend, lay_out, random_sequence
 
 pytestmark = pytest.mark.large
 
-BOUNDARIES = [64, 128, 1536, 2048, 2176, 4096, 4352]
+# Where tiles end, and where the lanes come round again.
+BOUNDARIES = [64, 128, 256, 1024, 2048, 2176, 4096, 4352]
 
 
 def assert_same_state(got, want, context):
@@ -19,19 +20,24 @@ def assert_same_state(got, want, context):
 
 
 @pytest.mark.parametrize(
-    ("heads", "d", "dtype", "window"),
+    ("heads", "d", "dtype", "window", "cache"),
     [
-        ((8, 2), 128, torch.bfloat16, None),
-        ((9, 3), 64, torch.bfloat16, None),
-        ((7, 1), 80, torch.float16, 200),
-        ((2, 2), 256, torch.bfloat16, 2500),
-        ((20, 1), 16, torch.float16, None),
+        ((32, 8), 128, torch.bfloat16, None, None),
+        ((9, 3), 64, torch.bfloat16, None, None),
+        ((7, 1), 80, torch.float16, 200, None),
+        ((2, 2), 256, torch.bfloat16, 2500, None),
+        ((20, 1), 16, torch.float16, None, None),
+        ((32, 8), 128, torch.bfloat16, None, torch.float8_e4m3fn),
+        ((8, 2), 64, torch.float16, 2500, torch.int8),
     ],
 )
-def test_prefill_decode_and_chunks_agree(device, heads, d, dtype, window):
+def test_prefill_decode_and_chunks_agree(device, heads, d, dtype, window, cache):
     total = 4400 if device.type == "cuda" else 300
     sequence = random_sequence(total, device, heads, d, dtype=dtype)
     sequence.q *= 3
+    if cache:
+        sequence.k, sequence.v = ((x * 20).to(cache) for x in (sequence.k, sequence.v))
+        sequence.k_scale, sequence.v_scale = torch.rand(2, total, heads[1], device=device) / 10
     out, lse = attend([sequence], [total], window=window)
     lengths = [1, 2, 88, *(b + step for b in BOUNDARIES for step in (-1, 0, 1) if b < total), total]
     for length in lengths:
@@ -44,8 +50,7 @@ def test_prefill_decode_and_chunks_agree(device, heads, d, dtype, window):
             at = slice(length - count, length)
             got = attend([sequence.cut(length)], [count], window=window)
             assert_same_state(got, (out[at], lse[at]), f"{count} queries up to {length}")
-    for repeats in (1, 12):
-        batch = lengths * repeats
+    for batch in (lengths, lengths * 12, range(88, 257)):
         at = [length - 1 for length in batch]
         got = attend([sequence.cut(length) for length in batch], window=window)
         assert_same_state(got, (out[at], lse[at]), f"a batch of {len(batch)}")

@@ -17,7 +17,7 @@ def turned(x, positions, rope):
     """RoPE as a product of complex numbers, in float64."""
     x = x.double().clone()
     half = rope.table.shape[1] // 2
-    real = torch.arange(half) if rope.style == "neox" else torch.arange(half) * 2
+    real = rope.start + torch.arange(half) * (1 if rope.style == "neox" else 2)
     imaginary = real + (half if rope.style == "neox" else 1)
     z = torch.complex(x[..., real], x[..., imaginary]) * torch.complex(
         *rope.table[positions, None].double().chunk(2, -1)
@@ -41,18 +41,20 @@ def test_stores_each_token_in_its_slot_and_nothing_else(device, page_size):
 
 
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize(("style", "d", "width"), [("neox", 64, 64), ("neox", 80, 20), ("gptj", 128, 64)])
-def test_rope(device, style, d, width, normed):
+@pytest.mark.parametrize(
+    ("style", "d", "width", "start"), [("neox", 64, 64, 0), ("neox", 80, 20, 7), ("gptj", 128, 64, 64)]
+)
+def test_rope(device, style, d, width, start, normed):
     s = random_sequence(3, device, (18, 2), d)
     norms = [random_norm(d, device) for _ in range(2)] if normed else [None, None]
-    rope = sb.Rope(table(width, 50, device), style, *norms)
+    rope = sb.Rope(table(width, 50, device), style, *norms, start)
     k_cache, v_cache = torch.zeros(2, 3, 50, 2, d, device=device, dtype=BF16)
     lengths = ints([1, 50, 9], device)
     q = sb.append_kv(s.k, s.v, k_cache, v_cache, lengths, q=s.q, rope=rope)
     k = k_cache[range(3), lengths - 1]
     if normed:
         s.q, s.k = sb.rms_norm(s.q, norms[0]), sb.rms_norm(s.k, norms[1])
-        plain = sb.Rope(rope.table, style)
+        plain = sb.Rope(rope.table, style, start=start)
         assert_same_bits(sb.append_kv(s.k, s.v, k_cache, v_cache, lengths, q=s.q, rope=plain), q)
         assert_same_bits(k_cache[range(3), lengths - 1], k)
     for got, x in ((q, s.q), (k, s.k)):
@@ -121,14 +123,15 @@ def test_a_position_past_the_rope_table(device, on_kernels):
             sb.append_kv(*call, q=x, rope=rope)
 
 
-def test_offsets_past_32_bits(device):
+@pytest.mark.parametrize("dtype", [BF16, torch.float8_e4m3fn])
+def test_offsets_past_32_bits(device, dtype):
     # Untouched pages of host memory cost nothing.
-    cache = torch.empty(131073, 16, 8, 128, device=device, dtype=BF16)
+    cache = torch.empty(131073, 16, 8, 128, device=device, dtype=dtype)
     layout = {"seq_lens": ints([1], device), "page_table": ints([[131072]], device)}
     x = torch.full((1, 8, 128), 7, device=device, dtype=BF16)
     cache[-1] = 0
     sb.append_kv(x, x, cache, cache, **layout)
-    assert (cache[-1, 0] == 7).all()
+    assert (cache[-1, 0].float() == 7).all()
     assert (sb.attention(x, cache, cache, **layout) == 7).all()
 
 

@@ -48,7 +48,7 @@ def test_options(device, options, counts):
     check_against_sdpa([random_sequence(n, device) for n in (300, 40)], counts, **options)
 
 
-@pytest.mark.parametrize("length", [2300, pytest.param(70_000, marks=pytest.mark.large)])
+@pytest.mark.parametrize("length", [2300, pytest.param(131_072, marks=pytest.mark.large)])
 def test_long_context(device, length):
     check_against_sdpa([random_sequence(length, device, (8, 1))], [2])
 
@@ -97,6 +97,30 @@ def test_a_window_counts_the_query_and_never_reads_left_of_itself(device, length
     out, lse = attend([sequence], layout=layout, window=4)
     assert (out == want).all()
     assert_near(lse, [[math.log(4)] * 2], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("length", "window", "want"), [(96, None, 71.5), (97, None, 96), (90, 10, 84.5), (99, 10, 97)]
+)
+def test_a_chunk_starts_at_a_multiple_of_its_size(device, length, window, want):
+    assert (attend([ramp(length, device)], chunk=48, window=window)[0] == want).all()
+
+
+def test_a_sink_is_counted_once_and_unscaled(device):
+    sinks = torch.tensor([math.log(200), -math.inf], device=device)
+    q = torch.zeros(2, 2, 16, device=device, dtype=BF16)
+    layout = lay_out([ramp(200, device), ramp(0, device)])
+    out, lse = sb.attention(q, **layout, sinks=sinks, scale=7, return_lse=True, out_dtype=F32)
+    assert_near(out[..., 0], [[49.75, 99.5], [0, 0]], 1e-6)
+    assert_near(lse, [[math.log(400), math.log(200)], [math.log(200), -math.inf]], 1e-6)
+
+
+def test_soft_cap_from_tiny_scores_to_huge_ones(device):
+    scores = torch.tensor([0, 1e-3, -0.5, 9.5, 10.5, -30, 200, 1e30, -1e30], device=device, dtype=BF16)
+    q, k = torch.zeros(2, len(scores), 1, 1, 16, device=device, dtype=BF16)
+    q[..., 0], k[:, 0, 0, 0] = 1, scores
+    _, lse = sb.attention(q[:, 0], k, k, ints([1] * len(k), device), scale=1, softcap=50, return_lse=True)
+    torch.testing.assert_close(lse[:, 0].double(), torch.tanh(scores.double() / 50) * 50, rtol=2e-6, atol=0)
 
 
 def test_lse_is_natural_and_the_scale_is_applied(device):
@@ -191,6 +215,14 @@ def test_errors_name_the_argument(device):
         ({"seq_lens": [20]}, TypeError, "seq_lens is a list"),
         ({"page_table": None}, ValueError, r"it must be \[1, capacity, Hkv, 64\]"),
         ({"window": 0}, ValueError, "window is 0"),
+        ({"chunk": 2.5}, ValueError, "chunk is 2.5"),
+        ({"softcap": 0}, ValueError, "softcap is 0"),
+        ({"sinks": q[0, :4, 0]}, ValueError, r"sinks has shape \[4\]; it must be \[8\]"),
+        ({"draft_mask": ints([[1]], device), "causal": False}, ValueError, "draft_mask is given with causal"),
+        ({"draft_mask": ints([[1] * 33], device)}, ValueError, "draft_mask has 33 words"),
+        ({"beam_indices": ints([[[0], [0]]], device)}, ValueError, "B x beams must be"),
+        ({"shared_prefix": ints([0, 1], device)}, TypeError, "shared_prefix is a Tensor"),
+        ({"shared_prefix": (ints([0], device),) * 2}, ValueError, r"shared_prefix\[0\] has shape \[1\]"),
         ({"scale": math.nan}, ValueError, "scale is nan"),
     ]
     for change, error, message in cases:

@@ -15,14 +15,41 @@ def ints(values, device):
 @dataclass
 class Sequence:
     q: torch.Tensor  # for every position
-    k: torch.Tensor
+    k: torch.Tensor  # as stored
     v: torch.Tensor
+    k_scale: torch.Tensor | None = None  # for each token and head
+    v_scale: torch.Tensor | None = None
 
     def __len__(self):
         return len(self.k)
 
+    def pick(self, positions):
+        return Sequence(*(t if t is None else t[positions] for t in vars(self).values()))
+
     def cut(self, length):
-        return Sequence(self.q[:length], self.k[:length], self.v[:length])
+        return self.pick(slice(length))
+
+
+def joined(sequences):
+    return Sequence(
+        *(
+            None if ts[0] is None else torch.cat(ts)
+            for ts in zip(*(vars(s).values() for s in sequences), strict=True)
+        )
+    )
+
+
+def draft_mask(parents, device):
+    """The mask of some trees, each given by its nodes' parents, and every node's path."""
+    paths = []
+    for tree in parents:
+        own = []
+        for node, parent in enumerate(tree):
+            own.append([*(own[parent] if parent >= 0 else []), node])
+        paths += own
+    words = range(-(-max(map(len, parents)) // 32))
+    rows = [[sum(1 << node % 32 for node in path if node // 32 == word) for word in words] for path in paths]
+    return torch.tensor(rows, device=device).int(), paths
 
 
 def random_sequence(length, device, heads=(8, 2), d=64, dv=None, dtype=torch.bfloat16):
@@ -38,33 +65,29 @@ def ramp(length, device):
     return sequence
 
 
-def lay_out(sequences, page_size=16, head_major=False, fill=torch.nan):
+def lay_out(sequences, page_size=16, head_major=False, fill=torch.nan, v_table=False):
     """The keyword arguments of `attention` for shuffled pages, or with no page size a contiguous cache."""
     device = sequences[0].k.device
-    longest = max(map(len, sequences))
-    size = page_size or longest + 3
-    width = -(-longest // size) + bool(page_size)
-    order = torch.randperm(len(sequences) * width) if page_size else torch.arange(len(sequences))
-    table = order.view(len(sequences), -1).to(device)
-
-    def cache(name):
-        first = getattr(sequences[0], name)
-        data = first.new_full((len(order), size, *first.shape[1:]), fill)
-        if head_major:
-            data = data.transpose(1, 2).contiguous().transpose(1, 2)
-        for pages, sequence in zip(table, sequences, strict=True):
-            position = torch.arange(len(sequence), device=device)
-            data[pages[position // size], position % size] = getattr(sequence, name)
-        return data
-
-    layout = {
-        "k_cache": cache("k"),
-        "v_cache": cache("v"),
-        "seq_lens": ints(list(map(len, sequences)), device),
-    }
-    if page_size:
-        unused = torch.arange(width, device=device) * size >= layout["seq_lens"][:, None]
-        layout["page_table"] = table.masked_fill(unused, -1).int()
+    lengths = ints(list(map(len, sequences)), device)
+    size = page_size or int(lengths.max()) + 3
+    width = -(-int(lengths.max()) // size) + bool(page_size)
+    pages = len(sequences) * width
+    owner, position = (torch.arange(width * size, device=device) < lengths[:, None]).nonzero().T
+    layout, stored = {"seq_lens": lengths}, joined(sequences)
+    for side in "kv":
+        if side == "k" or v_table:
+            table = (torch.randperm(pages) if page_size else torch.arange(pages)).view(-1, width).to(device)
+            if page_size:
+                unused = torch.arange(width, device=device) * size >= lengths[:, None]
+                layout["page_table" if side == "k" else "v_page_table"] = table.masked_fill(unused, -1).int()
+        for name, new in (
+            (f"{side}_cache", getattr(stored, side)),
+            (f"{side}_scale", getattr(stored, f"{side}_scale")),
+        ):
+            if new is not None:
+                data = new.new_full((pages, size, *new.shape[1:]), fill if new.is_floating_point() else 99)
+                layout[name] = data.transpose(1, 2).contiguous().transpose(1, 2) if head_major else data
+                layout[name][table[owner, position // size], position % size] = new
     return layout
 
 

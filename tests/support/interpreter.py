@@ -1,4 +1,4 @@
-"""What Triton's interpreter lacks: BF16, dots that sum in one order on any tile, and the copy in PTX."""
+"""What Triton's interpreter lacks: BF16, dots that sum in one order on any tile, and the inline PTX."""
 
 from types import SimpleNamespace
 
@@ -7,8 +7,12 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from samebits.kernels.linear import COPY
+from samebits.kernels.dots import COPY
+from samebits.kernels.formats import HIGH_INT8, LOW_INT8
 from samebits.kernels.reductions import larger
+
+# The modules whose language is patched, in the kernel that is running.
+_patched = set()
 
 
 def _widened(handle):
@@ -28,6 +32,14 @@ def _chain(a, b, acc):
     for k in range(0, len(b), 16):
         total = (total + a[:, k : k + 16] @ b[k : k + 16]).astype(np.float32)
     return interpreter.TensorHandle(total, tl.float32)
+
+
+def _call_helper(self, *args, **kwargs):
+    """Triton patches its language again on each call of a helper, which is most of a test's time."""
+    if self.fn.__module__ not in _patched:
+        interpreter._patch_lang(self.fn)
+        _patched.add(self.fn.__module__)
+    return self.rewrite()(*args, **kwargs)
 
 
 def install():
@@ -50,11 +62,14 @@ def install():
     def reduce_largest(self, inputs):
         return self.min_max(inputs[0], np.max) if self.combine_fn == larger else reduce(self, inputs)
 
-    def copy(self, code, constraints, values, *rest):
-        assert code == COPY.value
+    def assemble(self, code, constraints, values, *rest):
+        if code != COPY.value:
+            byte = values[0].data >> {LOW_INT8.value: 0, HIGH_INT8.value: 8}[code] & 0xFF
+            values = [interpreter.TensorHandle((byte ^ 0x6480).view(np.float16), tl.float16)]
         return SimpleNamespace(get_result=values.__getitem__)
 
-    builder.create_inline_asm = copy
+    interpreter.InterpretedFunction.__call__ = _call_helper
+    builder.create_inline_asm = assemble
     builder.cast_impl = cast_bf16
     builder.create_fp_to_fp = lambda self, source, dtype, rounding: cast_bf16(self, source, dtype)
     builder.binary_op = binary_bf16
@@ -68,5 +83,6 @@ def install():
 def start(launch, pointers, *last):
     """Stands in for `Launch.start`. The interpreter takes no float by value, so each becomes a tensor."""
     pointers = pointers._make(torch.tensor(p) if isinstance(p, float) else p for p in pointers)
+    _patched.clear()
     with np.errstate(all="ignore"):
         launch.kernel[launch.grid](pointers, *launch.constants, *last)

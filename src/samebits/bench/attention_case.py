@@ -1,78 +1,112 @@
-"""Random operands for timing one `attention` problem."""
+"""Random operands for timing one `attention` or `merge_states` problem."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samebits.bench.timing import copies_for
+from samebits.operands import FP8
 from samebits.ops.attention import attention
+from samebits.ops.launch import cdiv
+from samebits.ops.merge import merge_states
 
 PAGE_SIZE = 32
+# The draft masks of eight tokens.
+DRAFTS = {"chain": (1, 3, 7, 15, 31, 63, 127, 255), "tree": (1, 3, 5, 11, 19, 37, 75, 165)}
+
+
+class Shape(NamedTuple):
+    """`batch` sequences of one length in shuffled pages, with 32 query heads and 8 KV heads of 128."""
+
+    batch: int
+    length: int
+    queries: int = 1
+    fp8: bool = False
+    drafts: str | None = None
+    prefix: int = 0  # keys that all the sequences share
+    latent: bool = False  # 128 query heads on one of 576, in place of the usual heads
 
 
 class AttentionCase:
-    """One new token, or the whole prompt, for each of `batch` sequences of one length in shuffled pages."""
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        batch, length, queries, fp8, drafts, prefix, latent = shape
+        heads, kv_heads, d, self.dv = (128, 1, 576, 512) if latent else (32, 8, 128, 128)
+        dtype, sides = FP8 if fp8 else torch.bfloat16, 1 if latent else 2
+        self.bytes = (prefix + batch * (length - prefix)) * sides * kv_heads * d * dtype.itemsize
+        self.copies, self.calls = (copies_for(self.bytes), 16) if queries < length else (1, 4)
 
-    def __init__(
-        self, batch: int, length: int, queries: int = 1, heads: tuple[int, int] = (32, 8), d: int = 128
-    ) -> None:
-        self.queries = queries
-        pages = batch * length // PAGE_SIZE
-        self.bytes = 4 * batch * length * heads[1] * d
-        self.copies, self.calls = (copies_for(self.bytes), 16) if queries == 1 else (1, 4)
-        shape = (self.copies, 2, pages, heads[1], PAGE_SIZE, d)
-        self.storage = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-        self.caches = [copy.transpose(2, 3).unbind() for copy in self.storage]
-        self.table = torch.randperm(pages, device="cuda", dtype=torch.int32).view(batch, -1)
-        self.lengths = self.table.new_full([batch], length)
-        self.q = self.storage.new_empty(batch * queries, heads[0], d).normal_()
-        self.q_starts = (torch.arange(batch + 1, device="cuda") * queries).int() if queries > 1 else None
-        self.out = torch.empty_like(self.q)
+        shared, own = prefix // PAGE_SIZE, cdiv(length - prefix, PAGE_SIZE)
+        pages = torch.randperm(shared + batch * own, device="cuda", dtype=torch.int32)
+        self.table = torch.cat([pages[:shared].expand(batch, -1), pages[shared:].view(batch, own)], 1)
+        size = (self.copies, sides, len(pages), kv_heads, PAGE_SIZE, d)
+        self.storage = torch.randn(size, device="cuda", dtype=torch.bfloat16).to(dtype)
+        self.caches = [(copy[0], copy[-1, ..., : self.dv]) for copy in self.storage.transpose(3, 4)]
+        self.lengths = pages.new_full([batch], length)
+        self.q = torch.randn(batch * queries, heads, d, device="cuda", dtype=torch.bfloat16)
+        self.out = self.q.new_empty(batch * queries, heads, self.dv)
 
-    def call(self, index: int) -> torch.Tensor:
-        layout: dict[str, Any] = {"page_table": self.table, "q_starts": self.q_starts}
-        return attention(
-            self.q, *self.caches[index], self.lengths, **layout, max_q_len=self.queries, out=self.out
-        )
+        self.mask = drafts and pages.new_tensor(DRAFTS[drafts] * batch)[:, None]
+        self.options: dict[str, Any] = {"page_table": self.table, "max_q_len": queries, "out": self.out}
+        if queries > 1:
+            self.options["q_starts"] = (torch.arange(batch + 1, device="cuda") * queries).int()
+        if drafts == "tree":
+            self.options["draft_mask"] = self.mask
+        if prefix:
+            self.options["shared_prefix"] = pages.new_tensor([0, batch]), pages.new_tensor([prefix])
 
-    @functools.cached_property
-    def _dense(self) -> list[tuple[torch.Tensor, ...]]:
-        return [copy[:, self.table.long()].transpose(2, 3).flatten(3, 4).unbind() for copy in self.storage]
+    def call(self, index: int, pdl: str = "safe") -> torch.Tensor:
+        return attention(self.q, *self.caches[index], self.lengths, **self.options, pdl=pdl)
 
-    def _dense_attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        q = q.unflatten(0, (-1, self.queries)).transpose(1, 2)
-        return F.scaled_dot_product_attention(q, k, v, is_causal=self.queries > 1, enable_gqa=True).transpose(
-            1, 2
-        )
+    def _gather(self, index: int) -> list[torch.Tensor]:
+        """Keys and values as [batch, Hkv, length, D]."""
+        pages = (cache.bfloat16()[self.table.long()] for cache in self.caches[index])
+        return [x.flatten(1, 2)[:, : self.shape.length].transpose(1, 2).contiguous() for x in pages]
 
     def expected(self) -> torch.Tensor:
-        return self._dense_attention(self.q.float(), *(cache.float() for cache in self._dense[0]))
+        queries, length = self.shape.queries, self.shape.length
+        seen = torch.ones(queries, length, device="cuda", dtype=torch.bool).tril(length - queries)
+        if isinstance(self.mask, torch.Tensor):
+            seen[:, -queries:] = self.mask[:queries] >> torch.arange(queries, device="cuda") & 1
+        keys, values = self._gather(0)
+        q = self.q.float().unflatten(0, (-1, queries)).unflatten(2, (keys.shape[1], -1))
+        heads = []
+        for head in range(keys.shape[1]):
+            scores = (
+                torch.einsum("bqgd,bkd->bgqk", q[:, :, head], keys[:, head].float()) * q.shape[-1] ** -0.5
+            )
+            weights = scores.masked_fill_(~seen, -torch.inf).softmax(-1)
+            heads.append(torch.einsum("bgqk,bkd->bqgd", weights, values[:, head].float()))
+        return torch.cat(heads, 2).flatten(0, 1)
+
+    @functools.cached_property
+    def _dense(self) -> list[list[torch.Tensor]]:
+        return [self._gather(index) for index in range(self.copies)]
 
     def sdpa(self, backend: SDPBackend, index: int) -> torch.Tensor:
         """On a contiguous copy of the cache."""
+        q, (k, v) = self.q.unflatten(0, (-1, self.shape.queries)).transpose(1, 2), self._dense[index]
         with sdpa_kernel(backend):
-            return self._dense_attention(self.q, *self._dense[index])
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=self.shape.queries > 1, enable_gqa=True)
+        return out.transpose(1, 2)
 
-    @functools.cached_property
-    def _xqa_scratch(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.q.new_zeros(256 << 20, dtype=torch.uint8), self.q.new_zeros(1 << 16, dtype=torch.uint32)
 
-    def xqa(self, index: int) -> torch.Tensor:
-        from flashinfer import xqa
+class MergeCase:
+    """Two states of 32 heads of 128, in base 2."""
 
-        k, v = self.storage[index]
-        layout = self.table, self.lengths[:, None].view(torch.uint32)
-        xqa(
-            self.q[:, None],
-            k,
-            v,
-            *layout,
-            self.out[:, None],
-            *self._xqa_scratch,
-            *k.shape[1:3],
-            kv_layout="HND",
-        )
-        return self.out
+    def __init__(self, tokens: int) -> None:
+        self.bytes = 3 * tokens * 32 * (2 * 128 + 4)  # written as well as read
+        self.copies, self.calls = copies_for(self.bytes * 2 // 3), 64
+        self.outs = torch.randn(self.copies, 2, tokens, 32, 128, device="cuda", dtype=torch.bfloat16)
+        self.lses = torch.randn(self.copies, 2, tokens, 32, device="cuda")
+        self.out = torch.empty_like(self.outs[0, 0])
+
+    def call(self, index: int) -> torch.Tensor:
+        return merge_states(self.outs[index].unbind(), self.lses[index].unbind(), log_base=2)[0]
+
+    def expected(self) -> torch.Tensor:
+        weights = torch.exp2(self.lses[0])[..., None]
+        return (self.outs[0] * weights).sum(0) / weights.sum(0)

@@ -19,6 +19,7 @@ from samebits.kernels import pdl
 from samebits.kernels.append import load_turning, load_unturned, store_new, turn
 from samebits.kernels.batch import Batch, unpack
 from samebits.kernels.cache import CacheConfig, head_start, load_heads
+from samebits.kernels.dots import settled
 from samebits.kernels.formats import read_scale, widen
 from samebits.kernels.key_lanes import TILE, begins_lane, ends_lane, in_lane, next_tile, plan_walk, visits
 from samebits.kernels.key_tiles import MIN_PART, is_missing, load_tile, look_up, prefetch_tiles
@@ -169,7 +170,6 @@ def _take_in(
     weights = tl.exp2(scores - base[:, None])
     kept = tl.exp2(state[0] - base)
     mass = tl.fma(state[1], kept, unit_sum(weights))
-    down = tl.full([c.block_m], 1.0, tl.float32)
     if c.v_by_token:
         # The scales go into the FP16 weights, so the dot is done in units of the largest that a row sees.
         scales = tl.where(scores == float("-inf"), 0.0, v_scale[None, :])
@@ -178,8 +178,7 @@ def _take_in(
     acc: tl.tuple = ()
     for i in tl.static_range(len(values)):
         acc += (_dot(weights.to(values[i].dtype), values[i], state[2][i] * kept[:, None], c),)
-    # A use of acc outside any branch, free if `down` is 1: Triton 3.6 does not wait for a dot inside one.
-    return top, mass, [tl.fma(x, down[:, None], -0.0) for x in acc]
+    return top, mass, [x * down[:, None] if c.v_by_token else settled(x) for x in acc]
 
 
 @triton.jit

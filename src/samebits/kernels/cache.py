@@ -115,10 +115,17 @@ def _head_tile(
 
 @triton.jit
 def load_heads(
-    starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr, least: tl.constexpr = 1
+    starts: tl.tensor,
+    stride: tl.tensor,
+    live: tl.tensor,
+    width: tl.constexpr,
+    least: tl.constexpr = 1,
+    transposed: tl.constexpr = False,
 ) -> tl.tensor:
     """[R, width] from each row's start, padded to a power of two of at `least`, and zero where not `live`."""
     pointers, mask = _head_tile(starts, stride, live, width, max(triton.next_power_of_2(width), least))
+    if transposed:
+        pointers, mask = pointers.T, mask.T
     return tl.load(pointers, mask, 0.0)
 
 

@@ -8,6 +8,9 @@ import triton.language as tl
 
 E4M3_MAX = tl.constexpr(448.0)
 INT8_MAX = tl.constexpr(127.0)
+# byte ^ 0x6480, in each half of a register.
+LOW_INT8 = tl.constexpr("lop3.b32 $0, $1, 0x00FF00FF, 0x64806480, 0x6A;")
+HIGH_INT8 = tl.constexpr("{ .reg .b32 t; shr.u32 t, $1, 8; lop3.b32 $0, t, 0x00FF00FF, 0x64806480, 0x6A; }")
 SMALLEST_SCALE = tl.constexpr(2.0**-126)
 
 
@@ -41,7 +44,8 @@ def widen_byte(pairs: tl.tensor, byte: tl.constexpr, dtype: tl.constexpr) -> tl.
     """The low or high e4m3 or int8 value of each 16 bits, as FP16."""
     if dtype == tl.int8:
         # FP16 values from 1024 up are 1 apart, so a byte can be put straight into the mantissa.
-        return (pairs >> 8 * byte & 0xFF ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
+        code: tl.constexpr = HIGH_INT8 if byte else LOW_INT8
+        return tl.inline_asm_elementwise(code, "=r,r", [pairs], tl.float16, True, 2) - 1152.0
     else:
         return widen(pick_byte(pairs, byte, dtype), tl.float16)
 

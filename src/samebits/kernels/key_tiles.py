@@ -32,7 +32,6 @@ def look_up(
     p: tl.tuple, s: tl.tuple, b: tl.tuple, reader: tl.tuple, tile: tl.tensor, c: tl.constexpr
 ) -> tl.tuple:
     """The `Place` of each run of a tile's keys, as scalars. A gathered tile has one, of vectors."""
-    places: tl.tuple = ()
     if c.run == 1:
         position = tile * TILE + tl.arange(0, TILE)
         sequence, wanted = reader.sequence, _wanted(reader, position, 1, c) & (position >= 0)
@@ -44,16 +43,15 @@ def look_up(
             row = p.beam_indices + request * s.beam_indices[0] + own * s.beam_indices[1]
             beam = tl.load(row + position.to(tl.int64) * s.beam_indices[2], wanted, -1)
             sequence, wanted = request * b.beams + beam, (beam >= 0) & (beam < b.beams)
-        places += (place_of(p, s, b, sequence, position, wanted, False, c),)
+        return (place_of(p, s, b, sequence, position, wanted, False, c),)
     else:
+        keys: tl.tuple = ()
         for run in tl.static_range(TILE // c.run):
-            key = tile * TILE + run * c.run
-            places += (
-                place_of(
-                    p, s, b, reader.sequence, key, _wanted(reader, key, c.run, c) & (key >= 0), False, c
-                ),
-            )
-    return places
+            keys += (tile * TILE + run * c.run,)
+        return [
+            place_of(p, s, b, reader.sequence, k, _wanted(reader, k, c.run, c) & (k >= 0), False, c)
+            for k in keys
+        ]
 
 
 @triton.jit
@@ -96,21 +94,28 @@ def _starts(
 
 @triton.jit
 def _load_parts(
-    starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr, c: tl.constexpr
+    starts: tl.tensor,
+    stride: tl.tensor,
+    live: tl.tensor,
+    width: tl.constexpr,
+    transposed: tl.constexpr,
+    c: tl.constexpr,
 ) -> tl.tuple:
+    """Each part is [TILE, columns]. One that its dot transposes is loaded so, and goes straight there."""
     dtype: tl.constexpr = starts.dtype.element_ty
     if c.parts == 1:
-        return (load_heads(starts, stride, live, width),)
+        parts: tl.tuple = (load_heads(starts, stride, live, width, MIN_PART, transposed),)
     else:
         if c.paired:
-            pairs = load_heads(starts.to(tl.pointer_type(tl.uint16)), 1, live, width // 2, MIN_PART)
-        else:
-            even = load_heads(starts, 2 * stride, live, width // 2, MIN_PART).to(tl.uint8, bitcast=True)
-            odd = load_heads(starts + stride, 2 * stride, live, width // 2, MIN_PART).to(
-                tl.uint8, bitcast=True
+            pairs = load_heads(
+                starts.to(tl.pointer_type(tl.uint16)), 1, live, width // 2, MIN_PART, transposed
             )
-            pairs = even.to(tl.uint16) | odd.to(tl.uint16) << 8
-        return widen_byte(pairs, 0, dtype), widen_byte(pairs, 1, dtype)
+        else:
+            even = load_heads(starts, 2 * stride, live, width // 2, MIN_PART, transposed)
+            odd = load_heads(starts + stride, 2 * stride, live, width // 2, MIN_PART, transposed)
+            pairs = even.to(tl.uint8, bitcast=True) | odd.to(tl.uint8, bitcast=True).to(tl.uint16) << 8
+        parts = (widen_byte(pairs, 0, dtype), widen_byte(pairs, 1, dtype))
+    return [part.T if transposed else part for part in parts]
 
 
 @triton.jit
@@ -128,12 +133,12 @@ def load_tile(
     live &= _by_key([exists(p, b, at) for at in places], c)
     starts = _starts(p.k_cache, s.k_cache, c.k_step, places, False, reader.head, c)
     if c.reads_once:
-        values = _load_parts(starts, s.k_cache[3], live, c.dv, c)
-        keys = values + _load_parts(starts + c.dv * s.k_cache[3], s.k_cache[3], live, c.d - c.dv, c)
+        values = _load_parts(starts, s.k_cache[3], live, c.dv, False, c)
+        keys = values + _load_parts(starts + c.dv * s.k_cache[3], s.k_cache[3], live, c.d - c.dv, False, c)
     else:
-        keys = _load_parts(starts, s.k_cache[3], live, c.d, c)
+        keys = _load_parts(starts, s.k_cache[3], live, c.d, not c.keys_as_rows, c)
         starts = _starts(p.v_cache, s.v_cache, c.v_step, places, True, reader.head, c)
-        values = _load_parts(starts, s.v_cache[3], live, c.dv, c)
+        values = _load_parts(starts, s.v_cache[3], live, c.dv, c.keys_as_rows, c)
     k_scale, v_scale = 0, 0
     if c.k_by_token:
         k_scale = tl.load(

@@ -23,6 +23,7 @@ import triton
 import triton.language as tl
 
 from samebits.kernels import pdl
+from samebits.kernels.dots import settled
 from samebits.kernels.epilogue import finish, load_terms, weight_rows
 from samebits.kernels.formats import pick_byte, widen
 from samebits.kernels.linear_tiles import (
@@ -38,7 +39,6 @@ from samebits.kernels.rows import given_scale, prefetch_norm, row_statistics
 
 # Token tiles that sweep the weight together, so that it comes from L2 for all but the first.
 BAND = tl.constexpr(16)
-COPY = tl.constexpr("mov.b32 $0, $1;")
 
 
 class LinearArgs(NamedTuple):
@@ -111,16 +111,14 @@ def _dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor, c: tl.constexpr) -> tl.tens
     """acc + w @ x.T.
 
     Where weights pass through registers, Triton 3.6 cuts the dot into pieces and leaves them running. That
-    loses FP8's move to float32, and lets the next step overwrite the registers. Any use of the result, even
-    a copy that costs nothing, makes it wait instead.
+    loses FP8's move to float32, and lets the next step overwrite the registers, so these are settled.
     """
     if x.dtype == tl.uint8:
         return _chain(widen(w, tl.float16), widen(x, tl.float16), acc, c)
     elif x.dtype == tl.float8e4nv and c.paired:
         return tl.fma(_chain(w, x, tl.zeros_like(acc), c), 1.0, acc)
     elif w.dtype != x.dtype or c.packing == 2:
-        acc = _chain(widen(w, x.dtype), x, acc, c)
-        return tl.inline_asm_elementwise(COPY, "=r,r", [acc], tl.float32, is_pure=True, pack=1)
+        return settled(_chain(widen(w, x.dtype), x, acc, c))
     else:
         return _chain(w, x, acc, c)
 

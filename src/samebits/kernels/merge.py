@@ -17,8 +17,8 @@ from samebits.kernels.softmax_state import LN_2, LOG2_E, empty, fold, in_parts, 
 
 # A stored state is its acc, then top and mass, padded to 16 bytes.
 STATE_EXTRA = tl.constexpr(4)
-# States that a merge has in flight at once.
-RUN = tl.constexpr(32)
+# A merge folds this many lanes at a time, and skips those past the end.
+BUNCH = tl.constexpr(8)
 
 
 @triton.jit
@@ -88,7 +88,7 @@ def finish(
 
 @triton.jit
 def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
-    """Fold the lanes of one token and `block_m` heads, in order."""
+    """Fold the lanes of one token and `block_m` heads in order, with `run` states in flight at once."""
     b = unpack(sizes)
     pdl.release(c)
     if not c.early:
@@ -104,14 +104,14 @@ def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -
     ending = load_ending(p, s, head, live, c)
     at = state_at(p, b, token, head, 0, c)
     total = empty(c.block_m, triton.next_power_of_2(c.dv))
-    for first in range(0, b.slots, RUN):
+    for first in range(0, b.slots, c.run):
         run: tl.tuple = ()
-        for i in tl.static_range(min(RUN, c.lanes)):
+        for i in tl.static_range(tl.constexpr(c.run)):
             stored = live & in_lane(first + i, low, high, c)
             run += (load_state(at + (first + i) * (c.dv + STATE_EXTRA), stored, 1, c),)
-        for part in tl.static_range(0, len(run), 8):
+        for part in tl.static_range(0, len(run), BUNCH):
             if (first + part) * TILE < high:
-                for i in tl.static_range(part, part + 8):
+                for i in tl.static_range(part, part + BUNCH):
                     total = fold(total, run[i])
     finish(p, s, total, ending, token, head, live, owner.length < 0, c)
 

@@ -10,7 +10,7 @@ from samebits.attention_args import AttentionArgs
 from samebits.kernels.attention import AttentionConfig, attention_kernel
 from samebits.kernels.batch import Batch
 from samebits.kernels.key_lanes import TILE
-from samebits.kernels.merge import merge_kernel
+from samebits.kernels.merge import BUNCH, merge_kernel
 from samebits.ops import attention_rule
 from samebits.ops.attention_rule import FEW_ROWS, Pass, Problem
 from samebits.ops.cache import MAX_LENGTH, Turning, cache_fields, cache_strides, count_tiles
@@ -102,6 +102,26 @@ def _count_blocks(m: AttentionArgs, batch: Batch, c: AttentionConfig) -> int:
     return c.kv_heads * count_tiles(m, batch, c.block_m, c.group)
 
 
+def _merge(m: AttentionArgs, batch: Batch, c: AttentionConfig, target: Target) -> Launch:
+    """A few rows are spread over many threads, for latency. Many rows keep their loads 16 bytes wide."""
+    width, heads = next_power_of_2(c.dv), c.kv_heads * c.group
+    few = batch.tokens * heads * width <= 256 * target.sms
+    rows, run = (
+        (1, min(max(next_power_of_2(batch.slots), BUNCH.value), 32))
+        if few
+        else (max(512 // width, 1), BUNCH.value)
+    )
+    return Launch(
+        merge_kernel,
+        (count_tiles(m, batch, 1, 1) * cdiv(heads, rows),),
+        (cache_strides(m), batch.packed(), replace(c, block_m=rows, run=run)),
+        m.q.device,
+        target,
+        warps=min(max(rows * width // 32, 1), 4),
+        registers=LATENCY_REGISTERS if few else None,
+    )
+
+
 def plan_launches(
     m: AttentionArgs, batch: Batch, o: Options, target: Target
 ) -> tuple[Meta | None, tuple[Launch, ...]] | None:
@@ -121,23 +141,18 @@ def plan_launches(
             (strides, batch._replace(splits=splits).packed(), c),
         )
         launches.append(
-            Launch(attention_kernel, grid, constants, device, target, warps=step.warps, stages=step.stages)
-        )
-    if passes[-1].splits:
-        # A few rows are spread over many threads, for latency. Many rows keep their loads 16 bytes wide.
-        width, heads = next_power_of_2(p.dv), p.kv_heads * p.group
-        rows = 1 if p.tokens * heads * width <= 1 << 16 else max(512 // width, 1)
-        c = replace(c, block_m=rows, threads=0, keys_as_rows=False, prefetch=0, appends=False, resumes=False)
-        launches.append(
             Launch(
-                merge_kernel,
-                (count_tiles(m, batch, 1, 1) * cdiv(heads, rows),),
-                (strides, batch.packed(), c),
+                attention_kernel,
+                grid,
+                constants,
                 device,
                 target,
-                warps=min(max(rows * width // 32, 1), 4),
-                registers=LATENCY_REGISTERS if rows == 1 else None,
+                warps=step.warps,
+                stages=step.stages,
+                registers=step.registers,
             )
         )
+    if passes[-1].splits:
+        launches.append(_merge(m, batch, c, target))
     states = Meta.fresh((attention_rule.scratch_bytes(p) // 4,), torch.float32, device)
     return states if passes[0].splits else None, tuple(launches)

@@ -42,6 +42,7 @@ class Pass(NamedTuple):
     stages: int
     prefetch: int  # tiles that a block asks L2 for ahead of the wait
     keys_as_rows: bool
+    registers: int | None = None
 
 
 def count_lanes(kv_heads: int, d: int) -> int:
@@ -63,7 +64,7 @@ def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool
     if p.d > 256:
         block_m, warps = (32, 8) if p.tokens * p.group >= 1024 and target.shared_bytes > 200_000 else (16, 4)
     elif rows <= FEW_ROWS:
-        block_m, warps = max(next_power_of_2(rows), 16), 4
+        block_m, warps = max(next_power_of_2(rows), 8), 4
     else:
         block_m, warps = (128, 8) if max(p.d, p.dv) <= 128 and rows > 64 else (64, 4)
     few = block_m <= FEW_ROWS

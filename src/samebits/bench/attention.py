@@ -1,0 +1,63 @@
+"""The suites of `attention` and `merge_states`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from torch.nn.attention import SDPBackend
+
+from samebits.bench import flashinfer_attention as theirs
+from samebits.bench.attention_case import DRAFTS, AttentionCase, MergeCase, Shape
+from samebits.bench.measure import Call, measure, time_checked
+from samebits.bench.report import Measurement
+
+DECODES = ((1, 1024), (1, 8192), (1, 65536), (8, 4096), (64, 4096))
+PREFILLS = ((8, 1024), (2, 4096), (1, 8192), (1, 16384))
+
+
+def _flashinfer(case: Any, planners: Mapping[str, Callable[[Any], Call]]) -> dict[str, Call | None]:
+    return {name: plan(case) if find_spec("flashinfer") else None for name, plan in planners.items()}
+
+
+def decode_suite(suite: str) -> Iterator[Measurement]:
+    for fp8 in (False, True):
+        for batch, length in DECODES:
+            case = AttentionCase(Shape(batch, length, fp8=fp8))
+            peers = _flashinfer(case, {"XQA": theirs.xqa} | ({} if fp8 else {"FA2": theirs.decode}))
+            if not fp8:
+                peers["cuDNN"] = partial(case.sdpa, SDPBackend.CUDNN_ATTENTION)
+            usual = measure(suite, f"decode {batch} x {length}{', FP8 cache' * fp8}", case, peers, True)
+            yield usual
+            early = time_checked(usual.case, case, partial(case.call, pdl="early"), case.expected())
+            yield replace(usual, case=f"{usual.case}, early", time=early)
+
+
+def prefill_suite(suite: str) -> Iterator[Measurement]:
+    for batch, length in PREFILLS:
+        case = AttentionCase(Shape(batch, length, length))
+        peers = {"flash SDPA": partial(case.sdpa, SDPBackend.FLASH_ATTENTION)}
+        yield measure(suite, f"prefill {batch} x {length}", case, peers, False)
+
+
+def sharing_suite(suite: str) -> Iterator[Measurement]:
+    """Cases where many queries share one read of the keys."""
+    cascades = {"cascade": theirs.cascade, "FA2": theirs.decode}
+    cases = [
+        *((f"MLA {n} x 4096", Shape(n, 4096, latent=True), {"FA3": theirs.mla}) for n in (1, 32)),
+        *((f"{kind} of 8 on 8192", Shape(1, 8192, 8, drafts=kind), {"XQA": theirs.xqa}) for kind in DRAFTS),
+        ("128 beams, 3 steps on 1024", Shape(128, 1027, prefix=1024), cascades),
+        ("64 sequences, 128 keys on 8192", Shape(64, 8320, prefix=8192), cascades),
+    ]
+    for label, shape, planners in cases:
+        case = AttentionCase(shape)
+        yield measure(suite, label, case, _flashinfer(case, planners), True)
+
+
+def merge_suite(suite: str) -> Iterator[Measurement]:
+    for tokens in (8, 512, 4096):
+        case = MergeCase(tokens)
+        yield measure(
+            suite, f"merge {tokens} tokens", case, _flashinfer(case, {"FlashInfer": theirs.merge_state}), True
+        )
