@@ -6,7 +6,9 @@ from samebits.numerics import NUMERICS_VERSION, fingerprint
 from samebits.operands import Fp8Weight, Mxfp4Weight, Norm, Rope, Temperature
 from samebits.ops.append import append_kv
 from samebits.ops.attention import attention
+from samebits.ops.experts import experts
 from samebits.ops.linear import linear
+from samebits.ops.routing import route, topk
 from samebits.ops.rows import quantize, rms_norm
 from samebits.ops.sample import logprobs, sample
 
@@ -22,10 +24,13 @@ __all__ = [
     "Temperature",
     "append_kv",
     "attention",
+    "experts",
     "fingerprint",
     "linear",
     "logprobs",
     "quantize",
     "rms_norm",
+    "route",
     "sample",
+    "topk",
 ]

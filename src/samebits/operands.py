@@ -28,6 +28,7 @@ class Fp8Weight:
     """An e4m3 matrix [N, K] whose real values are `data * scale`.
 
     `scale` is one number, [N, 1], or with `block=(rows, columns)` a grid of one scale to a block.
+    For `experts`, data is [E, N, K], and `scale` is one number, [E, 1, 1], [E, N, 1] or a grid for each.
     """
 
     data: torch.Tensor
@@ -35,13 +36,13 @@ class Fp8Weight:
     block: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
-        _need_tensor("Fp8Weight.data", self.data, (FP8,), 2)
-        n, k = self.data.shape
+        _need_tensor("Fp8Weight.data", self.data, (FP8,), 2, 3)
+        *experts, n, k = self.data.shape
         if not isinstance(self.scale, int | float):
             _need_tensor("Fp8Weight.scale", self.scale, FLOATS)
         shape = list(getattr(self.scale, "shape", []))
         if self.block is None:
-            fits = math.prod(shape) == 1 or shape == [n, 1]
+            fits = math.prod(shape) == 1 or shape in ([*experts, 1, 1], [*experts, n, 1])
             rows, columns = 128, 128
         else:
             object.__setattr__(self, "block", tuple(self.block))
@@ -51,12 +52,13 @@ class Fp8Weight:
                     f"Fp8Weight.block is {self.block}; it must be (rows, columns), with columns 32, 64 "
                     "or a multiple of 128"
                 )
-            fits = shape == [-(-n // rows), -(-k // columns)]
-        if not fits:
+        grid = [*experts, -(-n // rows), -(-k // columns)]
+        if not (fits if self.block is None else shape == grid):
+            each = f", {[*experts, 1, 1]} (per expert)" if experts else ""
             raise ValueError(
-                f"Fp8Weight.scale has shape {shape} with block={self.block}; a [{n}, {k}] weight takes "
-                f"[] (per tensor) or [{n}, 1] (per row) with no block, or "
-                f"[{-(-n // rows)}, {-(-k // columns)}] with block=({rows}, {columns})"
+                f"Fp8Weight.scale has shape {shape} with block={self.block}; a {[*experts, n, k]} weight "
+                f"takes [] (per tensor){each} or {[*experts, n, 1]} (per row) with no block, or "
+                f"{grid} with block=({rows}, {columns})"
             )
 
     @property
@@ -70,29 +72,31 @@ class Mxfp4Weight:
 
     `blocks` is uint8 [N, K / 32, 16] or [N, K / 2], two values to a byte with the low nibble first.
     `scales` is uint8 [N, K / 32], each meaning 2^(byte - 127).
+    For `experts`, both have a leading dimension E.
     """
 
     blocks: torch.Tensor
     scales: torch.Tensor
 
     def __post_init__(self) -> None:
-        _need_tensor("Mxfp4Weight.blocks", self.blocks, (torch.uint8,), 2, 3)
-        _need_tensor("Mxfp4Weight.scales", self.scales, (torch.uint8,), 2)
-        n, count = self.scales.shape
-        if self.blocks.shape not in ((n, count, 16), (n, count * 16)):
+        _need_tensor("Mxfp4Weight.blocks", self.blocks, (torch.uint8,), 2, 3, 4)
+        _need_tensor("Mxfp4Weight.scales", self.scales, (torch.uint8,), 2, 3)
+        *rows, count = self.scales.shape
+        if self.blocks.shape not in ((*rows, count, 16), (*rows, count * 16)):
             raise ValueError(
-                f"Mxfp4Weight.scales has shape {[n, count]} and blocks {list(self.blocks.shape)}; scales "
-                "must be [N, K / 32], with blocks [N, K / 32, 16] or [N, K / 2]"
+                f"Mxfp4Weight.scales has shape {[*rows, count]} and blocks {list(self.blocks.shape)}; "
+                "scales must be [N, K / 32], with blocks [N, K / 32, 16] or [N, K / 2]"
             )
-        if self.blocks.dim() == 3 and count > 1 and self.blocks.stride(1) != 16 * self.blocks.stride(2):
+        in_blocks = self.blocks.dim() > self.scales.dim()
+        if in_blocks and count > 1 and self.blocks.stride(-2) != 16 * self.blocks.stride(-1):
             raise ValueError(
                 f"Mxfp4Weight.blocks has strides {self.blocks.stride()}; a row's bytes must be evenly spaced"
             )
-        object.__setattr__(self, "blocks", self.blocks.view(n, count * 16))
+        object.__setattr__(self, "blocks", self.blocks.view(*rows, count * 16))
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self.scales.shape[0], self.scales.shape[1] * 32))
+        return torch.Size((*self.scales.shape[:-1], self.scales.shape[-1] * 32))
 
 
 Weight = torch.Tensor | Fp8Weight | Mxfp4Weight

@@ -89,6 +89,11 @@ def need_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
 
 
+def need_count(name: str, value: Any, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"{name} is {value!r}; it must be an integer from {least} to {most}")
+
+
 def need_rows(name: str, meta: Any, dtypes: Collection[torch.dtype]) -> None:
     need_tensor(name, meta, dtypes)
     if not meta.shape or not meta.shape[-1]:

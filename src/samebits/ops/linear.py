@@ -49,14 +49,7 @@ def linear(
     `activation` (gate rows first, N / 2 columns out), `residual`, and division by `out_scale`.
     `out` may be `residual`, but must not overlap x.
     """
-    data: Any
-    weight_scale: Any
-    if isinstance(weight, Fp8Weight):
-        form, data, weight_scale, block = "fp8", weight.data, as_scale(weight.scale), weight.block
-    elif isinstance(weight, Mxfp4Weight):
-        form, data, weight_scale, block = "mxfp4", weight.blocks, weight.scales, None
-    else:
-        form, data, weight_scale, block = "plain", weight, None, None
+    form, data, weight_scale, block = weight_parts(weight)
     norm_weight, eps = norm_parts(norm)
     dynamic, x_scale = (x_scale, None) if isinstance(x_scale, str) else (None, as_scale(x_scale))
     positions, warmth = None, None
@@ -67,6 +60,15 @@ def linear(
         x, x_scale, norm_weight, data, weight_scale, bias, positions, residual, as_scale(out_scale), out
     )
     return run(args, Options(form, block, eps, dynamic, activation, warmth, out_dtype, pdl))
+
+
+def weight_parts(weight: Weight) -> tuple[str, Any, Any, tuple[int, int] | None]:
+    """A weight's format, stored values, scales and block."""
+    if isinstance(weight, Fp8Weight):
+        return "fp8", weight.data, as_scale(weight.scale), weight.block
+    if isinstance(weight, Mxfp4Weight):
+        return "mxfp4", weight.blocks, weight.scales, None
+    return "plain", weight, None, None
 
 
 def run(args: LinearArgs, options: Options) -> torch.Tensor:
@@ -144,6 +146,10 @@ def _check(m: LinearArgs, o: Options) -> Meta:
     device = m.x.device
     if o.format == "plain" and isinstance(m.weight, Meta) and FP8 in (m.weight.dtype, m.x.dtype):
         raise TypeError("x or weight is FP8, so weight must be a samebits.Fp8Weight(data, scale)")
+    if o.format != "plain" and len(m.weight.shape) == 3:
+        raise ValueError(
+            f"weight holds {m.weight.shape[0]} experts; it must be one matrix [N, K], or go to samebits.experts"
+        )
     if o.format == "mxfp4":
         need_tensor("weight.blocks", m.weight, [torch.uint8], device=device)
         if m.weight.shape[1] * 2 != k:

@@ -52,7 +52,7 @@ def product(
     return torch.cat(parts, 1).view(*x.shape[:-1], n)
 
 
-def _sigmoid(x: torch.Tensor) -> torch.Tensor:
+def sigmoid(x: torch.Tensor) -> torch.Tensor:
     # torch.sigmoid gives other bits in the tail of a tensor than in its vectorised body.
     return 1 / (1 + torch.exp(-x))
 
@@ -60,14 +60,14 @@ def _sigmoid(x: torch.Tensor) -> torch.Tensor:
 def _gate(y: torch.Tensor, activation: str) -> torch.Tensor:
     gate, up = y.chunk(2, -1)
     if activation == "swiglu":
-        opening = _sigmoid(gate)
+        opening = sigmoid(gate)
     elif activation == "geglu":
         opening = torch.erf(gate * 0.5**0.5) * 0.5 + 0.5
     elif activation == "geglu_tanh":
-        opening = _sigmoid((8 / torch.pi) ** 0.5 * (gate + 0.044715 * gate * gate * gate))
+        opening = sigmoid((8 / torch.pi) ** 0.5 * (gate + 0.044715 * gate * gate * gate))
     else:
         gate, up = gate.clamp(max=7), up.clamp(-7, 7) + 1
-        opening = _sigmoid(gate * 1.702)
+        opening = sigmoid(gate * 1.702)
     return gate * opening * up
 
 

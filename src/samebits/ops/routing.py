@@ -1,0 +1,104 @@
+"""`topk` and `route`."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from samebits.operands import FLOATS
+from samebits.ops.checks import Meta, describe, need_choice, need_count, need_rows, need_tensor, restore
+from samebits.ops.launch import PDL_MODES, PLANS_KEPT
+from samebits.reference import routing as reference
+
+MAX_WIDTH, MAX_K = 2048, 32
+SCORES = ("softmax", "sigmoid", "sqrt_softplus")
+
+
+class Recipe(NamedTuple):
+    """The arguments of `route` that `topk` lacks."""
+
+    score: str = "softmax"
+    renormalize: bool = True
+    groups: int = 1
+    keep_groups: int = 1
+    scale: float = 1.0
+
+
+def topk(x: torch.Tensor, k: int, *, pdl: str = "safe") -> tuple[torch.Tensor, torch.Tensor]:
+    """The k largest values of each row of x [..., E], and their int32 indices.
+
+    The order is that of a stable descending sort: ties go to the lower index, -0 equals +0, and NaN is first.
+    """
+    return run(x, None, k, None, pdl)
+
+
+def route(
+    logits: torch.Tensor,
+    k: int,
+    *,
+    score: str = "softmax",
+    renormalize: bool = True,
+    bias: torch.Tensor | None = None,
+    groups: int = 1,
+    keep_groups: int = 1,
+    scale: float = 1.0,
+    pdl: str = "safe",
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Choose k experts for each row of logits [..., E]. Returns their float32 weights and int32 ids.
+
+    Experts are ranked by `score` plus `bias` [E], best first. With `groups`, only the `keep_groups` best
+    runs of E / `groups` experts take part: those with the largest sum of their two best, or with no bias
+    the largest best. A weight is the score with no bias, over the sum of the k if `renormalize`, times
+    `scale`. A NaN logit counts as -inf.
+    """
+    return run(logits, bias, k, Recipe(score, renormalize, groups, keep_groups, scale), pdl)
+
+
+def run(
+    x: torch.Tensor, bias: torch.Tensor | None, k: int, recipe: Recipe | None, pdl: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    plan = _plan(describe((x, bias)), k, recipe, pdl)
+    values, indices = plan.values.empty(), plan.indices.empty()
+    if values.numel():
+        found = reference.topk(x, k) if recipe is None else reference.route(x, bias, k, *recipe)
+        values.copy_(found[0])
+        indices.copy_(found[1])
+    return values, indices
+
+
+class _Plan(NamedTuple):
+    values: Meta
+    indices: Meta
+
+
+def _check_recipe(logits: Meta, bias: Any, k: int, r: Recipe) -> None:
+    width = logits.shape[-1]
+    need_choice("score", r.score, SCORES)
+    need_choice("renormalize", r.renormalize, (True, False))
+    if bias is not None:
+        need_tensor("bias", bias, FLOATS, [width], logits.device)
+    need_count("groups", r.groups, 1, width)
+    if width % r.groups:
+        raise ValueError(f"groups is {r.groups}; it must divide the {width} experts")
+    need_count("keep_groups", r.keep_groups, 1, r.groups)
+    if k > (allowed := width // r.groups * r.keep_groups):
+        raise ValueError(f"k is {k}; it must be at most the {allowed} experts of the groups that are kept")
+    if not isinstance(r.scale, int | float) or not math.isfinite(r.scale):
+        raise ValueError(f"scale is {r.scale!r}; it must be a finite number")
+
+
+@functools.lru_cache(PLANS_KEPT, typed=True)
+def _plan(key: tuple[Any, ...], k: int, recipe: Recipe | None, pdl: str) -> _Plan:
+    x, bias = restore(key)
+    name, dtypes = ("x", (*FLOATS, torch.int32)) if recipe is None else ("logits", FLOATS)
+    need_choice("pdl", pdl, PDL_MODES)
+    need_rows(name, x, dtypes)
+    *leading, width = x.shape
+    if width > MAX_WIDTH:
+        raise ValueError(f"{name} has {width} columns; it must have at most {MAX_WIDTH}")
+    need_count("k", k, 1, min(width, MAX_K))
+    if recipe is not None:
+        _check_recipe(x, bias, k, recipe)
+    values = Meta.fresh([*leading, k], x.dtype if recipe is None else torch.float32, x.device)
+    return _Plan(values, values._replace(dtype=torch.int32))
