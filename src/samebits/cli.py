@@ -87,7 +87,8 @@ def bench(
     model: Annotated[
         list[str] | None,
         typer.Option(
-            help="A Hub id, a folder, or llama-3.2-1b or llama-3.1-8b with random weights. Repeatable."
+            help="A Hub id, a folder, or with random weights llama-3.2-1b, llama-3.1-8b, qwen3-30b-a3b or "
+            "gpt-oss-20b. Repeatable."
         ),
     ] = None,
     quantize: Quantize = None,

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from samebits.checkpoint import load
-from samebits.checkpoint.families import read_spec
+from samebits.checkpoint.config import read_spec
 from tests.support.checkpoints import CPU, tiny_config
 
 LONGROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 16, "long_factor": [2.0] * 16}

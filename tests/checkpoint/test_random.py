@@ -7,6 +7,7 @@ from samebits.checkpoint import random_checkpoint
 from tests.support.asserts import assert_same_bits
 from tests.support.checkpoints import CPU, TOKENS, our_logits, tiny_config
 from tests.support.fp8_checkpoints import FORMATS
+from tests.support.moe_checkpoints import EXPERTS, MIXTURES, logits_and_routes, mixture_config
 
 
 @pytest.mark.large
@@ -23,6 +24,24 @@ from tests.support.fp8_checkpoints import FORMATS
 def test_logits_keep_their_size_through_32_layers(device, options, arguments):
     checkpoint = random_checkpoint(tiny_config("qwen2", num_hidden_layers=32, **options), device, **arguments)
     assert 0.5 < our_logits(checkpoint, TOKENS[:4]).std() < 2
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {}) for family in MIXTURES),
+        ("qwen3_moe", {"quantization_config": FORMATS["fine-grained"].config}),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}),
+    ],
+    ids=[*MIXTURES, "fine-grained", "mxfp4"],
+)
+def test_tokens_still_spread_over_the_experts_after_12_layers(family, options):
+    config = mixture_config(family, num_hidden_layers=12, no_rope_layers=None, **options)
+    logits, routes = logits_and_routes(random_checkpoint(config, CPU))
+    shares = routes[-1].flatten().bincount() / routes[-1].numel()
+    assert logits.isfinite().all()
+    assert 1 / shares.square().sum() > 0.7 * EXPERTS
 
 
 def test_seeded_apart_from_the_global_generator():

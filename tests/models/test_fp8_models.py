@@ -14,19 +14,9 @@ from tests.support.checkpoints import (
     save_tiny,
     their_logits,
 )
-from tests.support.fp8_checkpoints import FORMATS, save_fp8
-from tests.support.weights import FP8
+from tests.support.fp8_checkpoints import FORMATS, rounded, rounded_by_span, save_fp8
 
 pytestmark = pytest.mark.large
-
-
-def rounded(x, scale):
-    return ((x.float() / scale).clamp(-448, 448).to(FP8).float() * scale).to(x.dtype)
-
-
-def rounded_by_span(x, span):
-    spans = x.unflatten(-1, (-1, span))
-    return rounded(spans, spans.abs().amax(-1, keepdim=True).float() / 448).flatten(-2)
 
 
 @torch.no_grad()

@@ -41,6 +41,9 @@ def tiny_model(family="llama", dtype=torch.bfloat16, **overrides):
             (1, 0.3) if "norm" in name else (0, 0.3 if "bias" in name else parameter.shape[-1] ** -0.5)
         )
         parameter.data.normal_(mean, spread, generator=generator)
+    for name, buffer in model.named_buffers():
+        if "bias" in name:
+            buffer.normal_(0, 0.1, generator=generator)
     return model.to(dtype).eval()
 
 

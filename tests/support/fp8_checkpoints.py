@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from samebits import Fp8Weight
 from tests.support.checkpoints import edited_json, edited_tensors
 from tests.support.weights import FP8
 
@@ -88,10 +89,23 @@ def spread(grid, block, shape):
 
 
 def real_values(weight):
-    """A loaded weight in float32."""
+    """A loaded weight, or those of all experts, in float32."""
     if isinstance(weight, torch.Tensor):
         return weight.float().cpu()
+    if weight.data.dim() == 3:
+        each = zip(weight.data, weight.scale, strict=True)
+        return torch.stack([real_values(Fp8Weight(*pair, weight.block)) for pair in each])
     return weight.data.cpu().float() * spread(weight.scale.cpu(), weight.block or ROW, weight.shape)
+
+
+def rounded(x, scale):
+    return ((x.float() / scale).clamp(-448, 448).to(FP8).float() * scale).to(x.dtype)
+
+
+def rounded_by_span(x, span=None):
+    """x as FP8 holds it, with a scale for every `span` columns or for each row."""
+    spans = x.unflatten(-1, (-1, span or x.shape[-1]))
+    return rounded(spans, spans.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) / 448).flatten(-2)
 
 
 def save_fp8(plain, folder, form, modules=r".*_proj"):

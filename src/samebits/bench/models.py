@@ -20,7 +20,8 @@ from samebits.bench.report import ABSENT, Measurement
 from samebits.engine.request import SamplingParams
 from samebits.llm import LLM
 from samebits.models.decoder import PAGE_SIZE, page_bytes
-from samebits.models.spec import Weights
+from samebits.models.spec import Projection, Spec, Weights
+from samebits.operands import Mxfp4Weight
 
 PROMPT_TOKENS, STEPS, REPEATS = 1024, 128, 3
 BATCHES, PREFILL_BATCH = (1, 8, 32), 8
@@ -42,8 +43,49 @@ def _llama(hidden: int, mlp: int, layers: int, tied: bool) -> dict[str, Any]:
     }
 
 
+_QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+}
+_GPT_OSS_20B = {
+    "model_type": "gpt_oss",
+    "architectures": ["GptOssForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "max_position_embeddings": 131072,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+
 # Timed with random weights.
-SHAPES = {"llama-3.2-1b": _llama(2048, 8192, 16, True), "llama-3.1-8b": _llama(4096, 14336, 32, False)}
+SHAPES = {
+    "llama-3.2-1b": _llama(2048, 8192, 16, True),
+    "llama-3.1-8b": _llama(4096, 14336, 32, False),
+    "qwen3-30b-a3b": _QWEN3_30B,
+    "gpt-oss-20b": _GPT_OSS_20B,
+}
 
 # Takes prompts, and the number of tokens to add to each.
 Generate = Callable[[list[list[int]], int], object]
@@ -69,11 +111,25 @@ def _time_cases(generate: Generate, vocabulary: int) -> list[float]:
     ]
 
 
-def _weight_bytes(weights: Weights) -> int:
-    """What a step reads, but for scales, norms and biases."""
-    layers = [p for layer in weights.layers for p in layer.projections]
-    matrices: list[Any] = [p.weight for p in (*layers, weights.head)]
-    return sum(matrix.data.nbytes for matrix in matrices)
+def _matrix_bytes(*projections: Projection) -> int:
+    """But for biases and FP8's scales. Those of MXFP4 are a sixteenth of its values, so they count."""
+    weights = (projection.weight for projection in projections)
+    return sum(
+        w.blocks.nbytes + w.scales.nbytes if isinstance(w, Mxfp4Weight) else w.data.nbytes for w in weights
+    )
+
+
+def step_bytes(spec: Spec, weights: Weights, batch: int, length: int) -> int:
+    """What a step is expected to read, with sequences of `length` tokens that pick their experts evenly."""
+    token_bytes = page_bytes(spec, weights.embedding.dtype) / PAGE_SIZE / len(spec.layers)
+    total = float(_matrix_bytes(weights.head))
+    for kind, layer in zip(spec.layers, weights.layers, strict=True):
+        keys = (length - 1) % kind.chunk + 1 if kind.chunk else min(length, kind.window or length)
+        total += _matrix_bytes(*layer.projections) + batch * keys * token_bytes
+        if (m := spec.mixture) and (experts := layer.experts):
+            visited = m.experts * (1 - (1 - m.active / m.experts) ** batch) + experts.shared
+            total += _matrix_bytes(experts.gate_up, experts.down) * visited / (m.experts + experts.shared)
+    return round(total)
 
 
 def _time_ours(model: str, quantize: str | None) -> tuple[list[float], float, list[int], int]:
@@ -91,13 +147,8 @@ def _time_ours(model: str, quantize: str | None) -> tuple[list[float], float, li
         lambda prompts, n: llm.generate(prompts, SamplingParams(max_tokens=n, ignore_eos=True)),
         llm.spec.vocabulary,
     )
-    cached = (PROMPT_TOKENS + STEPS // 2) * page_bytes(llm.spec, torch.bfloat16) // PAGE_SIZE
-    return (
-        times,
-        ready,
-        [_weight_bytes(loaded.weights) + batch * cached for batch in BATCHES],
-        llm.spec.vocabulary,
-    )
+    reads = [step_bytes(loaded.spec, loaded.weights, batch, PROMPT_TOKENS + STEPS // 2) for batch in BATCHES]
+    return times, ready, reads, llm.spec.vocabulary
 
 
 def _time_vllm(

@@ -5,85 +5,88 @@ from typing import Any
 
 import torch
 
-from samebits.checkpoint import names
-from samebits.checkpoint.names import NormSource, ProjectionSource
-from samebits.checkpoint.scales import scaled_projection
+from samebits.checkpoint.experts import read_experts
+from samebits.checkpoint.latent import absorb
+from samebits.checkpoint.names import LatentSource, Names, NormSource, ProjectionSource, Source, VectorSource
+from samebits.checkpoint.projections import Reader
 from samebits.checkpoint.schemes import Scheme
 from samebits.checkpoint.tensors import Tensors
-from samebits.models.spec import Layer, Projection, Spec, Weights
-from samebits.operands import FP8, Fp8Weight, Norm
-from samebits.ops.rows import quantize
-
-# Each way to quantise at load, and the `x_scale` that it gives a projection.
-QUANTIZE_MODES = {"fp8": "token", "fp8-weights": None}
+from samebits.models.spec import LatentWeights, Layer, Projection, Weights
+from samebits.operands import Norm
 
 
-def embedding_module(spec: Spec, tensors: Tensors) -> str:
+def embedding_module(names: Names, tensors: Tensors) -> str:
     """A tied checkpoint may keep its one matrix under either name."""
-    only_head = f"{names.HEAD}.weight" in tensors and f"{names.EMBEDDING}.weight" not in tensors
-    return names.HEAD if spec.tied and only_head else names.EMBEDDING
+    usual, head = names.embedding_module, names.head_module
+    only_head = f"{head}.weight" in tensors and f"{usual}.weight" not in tensors
+    return head if names.spec.tied and only_head else usual
 
 
 @dataclass(frozen=True)
 class Assembly:
-    spec: Spec
+    names: Names
     schemes: dict[str, Scheme]
-    tensors: Tensors
-    device: torch.device
-    dtype: torch.dtype
-    quantize: str | None
+    reader: Reader
 
     def weights(self) -> Weights:
-        spec = self.spec
-        module = embedding_module(spec, self.tensors)
-        embedding = self._stack({module: spec.vocabulary}, "weight", self.dtype, spec.hidden)
-        layers = tuple(self._layer(index) for index in range(len(spec.windows)))
-        return Weights(embedding, layers, self._norm(names.final_norm(spec)), self._head(embedding, module))
+        spec, reader = self.names.spec, self.reader
+        module = embedding_module(self.names, reader.tensors)
+        embedding = reader.stack({module: spec.vocabulary}, "weight", reader.dtype, spec.hidden)
+        layers = tuple(self._layer(index) for index in range(len(spec.layers)))
+        norm = self._norm(self.names.final_norm())
+        if spec.logit_scale != 1:
+            # A norm rounds once, after its weights, so a factor that they hold in float32 costs no accuracy.
+            norm = Norm(norm.weight.float() * spec.logit_scale, norm.eps)
+        return Weights(embedding, layers, norm, self._head(embedding, module))
 
     def _head(self, embedding: torch.Tensor, embedding_module: str) -> Projection:
-        source, scheme = names.head(self.spec), self.schemes.get(names.HEAD)
+        source, scheme = self.names.head(), self.schemes.get(self.names.head_module)
         # Writers leave the head in 16 bits whether or not their config exempts it, so its scale decides.
-        if scheme and f"{names.HEAD}.{scheme.weight_scale}" in self.tensors:
-            return self._projection(source, scheme)
-        if self.spec.tied and not self._has_own_head(embedding_module):
+        if scheme and f"{self.names.head_module}.{scheme.weight_scale}" in self.reader.tensors:
+            return self.reader.projection(source, scheme)
+        if self.names.spec.tied and not self._has_own_head(embedding_module, embedding):
             return Projection(embedding)
-        return self._projection(source, None)
+        return self.reader.projection(source, None)
 
-    def _has_own_head(self, embedding_module: str) -> bool:
+    def _has_own_head(self, embedding_module: str, embedding: torch.Tensor) -> bool:
         """As in transformers, a stored head that differs from the embedding is not tied to it."""
-        if f"{names.HEAD}.weight" not in self.tensors:
+        tensors, pair = self.reader.tensors, (embedding_module, self.names.head_module)
+        if f"{self.names.head_module}.weight" not in tensors:
             return False
-        shape = (self.spec.vocabulary, self.spec.hidden)
-        pair = [self.tensors.take(f"{m}.weight", shape, self.dtype) for m in (embedding_module, names.HEAD)]
-        return not torch.equal(*pair)
+        return not torch.equal(*(tensors.take(f"{m}.weight", embedding.shape, embedding.dtype) for m in pair))
 
     def _layer(self, index: int) -> Layer:
-        fields: dict[str, Any] = {
-            field: self._norm(source) if isinstance(source, NormSource) else self._layer_projection(source)
-            for field, source in names.layer(self.spec, index).items()
-        }
+        fields = {field: self._field(source) for field, source in self.names.layer(index).items()}
+        if latent := self.names.latent(index):
+            fields["latent"], fields["out"] = self._latent(latent, fields["attention_norm"])
+        if (mixture := self.names.spec.mixture) and (layouts := self.names.experts(index)):
+            source = next((s for s in layouts if s.first_tensor in self.reader.tensors), layouts[0])
+            fields["experts"], apart = read_experts(self.reader, source, mixture, self.schemes)
+            fields |= {field: self._field(source) for field, source in apart.items()}
         return Layer(**fields)
 
+    def _latent(self, source: LatentSource, attention_norm: Norm) -> tuple[LatentWeights, Projection]:
+        latent = self.names.spec.latent
+        assert latent is not None
+        query, key_value, out = map(self._stored, (source.query, source.key_value, source.out))
+        query, out = map(self.reader.quantized, absorb(query, key_value, out, latent, self.reader.dtype))
+        query_norm = self._norm(source.query_norm) if source.query_norm else attention_norm
+        return LatentWeights(self._norm(source.norm), query, query_norm), out
+
+    def _field(self, source: Source) -> Any:
+        if isinstance(source, NormSource):
+            return self._norm(source)
+        if isinstance(source, VectorSource):
+            return self.reader.vector(source)
+        return self.reader.quantized(self._stored(source))
+
+    def _stored(self, source: ProjectionSource) -> Projection:
+        return self.reader.projection(source, self.schemes.get(next(iter(source.parts))))
+
     def _norm(self, source: NormSource) -> Norm:
-        return Norm(self._stack({source.module: source.width}, "weight", self.dtype), self.spec.norm_eps)
-
-    def _layer_projection(self, source: ProjectionSource) -> Projection:
-        stored = self._projection(source, self.schemes.get(next(iter(source.parts))))
-        if self.quantize is None or not isinstance(stored.weight, torch.Tensor):
-            return stored
-        weight = Fp8Weight(*quantize(stored.weight, "token"))
-        return Projection(weight, stored.bias, QUANTIZE_MODES[self.quantize])
-
-    def _projection(self, source: ProjectionSource, scheme: Scheme | None) -> Projection:
-        bias = self._stack(source.parts, "bias", self.dtype) if source.bias else None
-        data = self._stack(source.parts, "weight", FP8 if scheme else self.dtype, source.columns)
-        return (
-            scaled_projection(data, bias, source, scheme, self.tensors) if scheme else Projection(data, bias)
-        )
-
-    def _stack(self, parts: dict[str, int], leaf: str, dtype: torch.dtype, *columns: int) -> torch.Tensor:
-        """One tensor of each module, copied straight to its rows of the whole."""
-        whole = torch.empty(sum(parts.values()), *columns, dtype=dtype, device=self.device)
-        for module, rows in zip(parts, whole.split_with_sizes(list(parts.values())), strict=True):
-            rows.copy_(self.tensors.take(f"{module}.{leaf}", rows.shape, dtype))
-        return whole
+        reader = self.reader
+        if source.module is None:
+            weight = torch.ones(source.width, dtype=reader.dtype, device=reader.device)
+        else:
+            weight = reader.stack({source.module: source.width}, "weight", reader.dtype)
+        return Norm(weight, source.eps or self.names.spec.norm_eps)

@@ -10,11 +10,12 @@ from rich.console import Console
 from rich.progress import Progress
 from transformers import PreTrainedTokenizerBase
 
-from samebits.checkpoint import names
-from samebits.checkpoint.assembly import QUANTIZE_MODES, Assembly, embedding_module
-from samebits.checkpoint.families import read_spec
+from samebits.checkpoint.assembly import Assembly, embedding_module
+from samebits.checkpoint.config import read_names
 from samebits.checkpoint.files import CONFIG, MODELOPT_CONFIG, Files
-from samebits.checkpoint.schemes import Scheme, read_schemes
+from samebits.checkpoint.names import Names
+from samebits.checkpoint.projections import QUANTIZE_MODES, Reader
+from samebits.checkpoint.schemes import MXFP4, Scheme, read_schemes
 from samebits.checkpoint.tensors import RandomTensors, StoredTensors
 from samebits.checkpoint.text import read_stop_tokens, read_tokenizer
 from samebits.models.spec import Spec, Weights
@@ -46,7 +47,7 @@ def load(
     progress = progress and sys.stderr.isatty()
     files = Files(source)
     config = files.json(CONFIG)
-    spec, schemes = _read_config(config, files.json(MODELOPT_CONFIG), quantize)
+    names, schemes = _read_config(config, files.json(MODELOPT_CONFIG), quantize)
     tokenizer = read_tokenizer(files)
     stop_tokens = read_stop_tokens(files, tokenizer)
     shards = files.shards(progress)
@@ -55,10 +56,10 @@ def load(
     ) as bar:
         task = bar.add_task("Loading weights", total=1)
         tensors = StoredTensors(shards, lambda share: bar.update(task, completed=share))
-        dtype = dtype or _half(config, tensors.peek(f"{embedding_module(spec, tensors)}.weight").dtype)
-        weights = Assembly(spec, schemes, tensors, device, dtype, quantize).weights()
-    _check_leftovers(tensors)
-    spec = dataclasses.replace(spec, tied=weights.head.weight is weights.embedding)
+        dtype = dtype or _half(config, tensors.peek(f"{embedding_module(names, tensors)}.weight").dtype)
+        weights = Assembly(names, schemes, Reader(tensors, device, dtype, quantize)).weights()
+    _check_leftovers(names, tensors)
+    spec = dataclasses.replace(names.spec, tied=weights.head.weight is weights.embedding)
     return Checkpoint(spec, weights, stop_tokens, tokenizer)
 
 
@@ -70,9 +71,14 @@ def random_checkpoint(
 ) -> Checkpoint:
     """A model with the content of a config.json and seeded random weights, for timing."""
     _check_arguments(dtype, quantize)
-    spec, schemes = _read_config(config, {}, quantize)
-    assembly = Assembly(spec, schemes, RandomTensors(device), device, dtype or _half(config), quantize)
-    return Checkpoint(spec, assembly.weights())
+    names, schemes = _read_config(config, {}, quantize)
+    reader = Reader(RandomTensors(device), device, dtype or _half(config), quantize)
+    spec, weights = names.spec, Assembly(names, schemes, reader).weights()
+    if spec.mixture:
+        # Random attention pulls a sequence's states together, until they all pick the same few experts. They
+        # stay apart if the embedding is as large as what all the layers add to it.
+        weights.embedding.mul_((len(spec.layers) * spec.hidden) ** 0.5 / spec.embedding_scale)
+    return Checkpoint(spec, weights)
 
 
 def _check_arguments(dtype: torch.dtype | None, quantize: str | None) -> None:
@@ -82,12 +88,15 @@ def _check_arguments(dtype: torch.dtype | None, quantize: str | None) -> None:
 
 def _read_config(
     config: dict[str, Any], modelopt_config: dict[str, Any], quantize: str | None
-) -> tuple[Spec, dict[str, Scheme]]:
-    spec = read_spec(config)
-    schemes = read_schemes(spec, config, modelopt_config)
+) -> tuple[Names, dict[str, Scheme]]:
+    names = read_names(config)
+    schemes = read_schemes(names, config, modelopt_config)
     if schemes and quantize:
-        raise ValueError(f"quantize is {quantize!r}, but the checkpoint is already FP8; leave it unset")
-    return spec, schemes
+        stored_as = "MXFP4" if MXFP4 in schemes.values() else "FP8"
+        raise ValueError(
+            f"quantize is {quantize!r}, but the checkpoint is already {stored_as}; leave it unset"
+        )
+    return names, schemes
 
 
 def _half(config: dict[str, Any], stored: torch.dtype | None = None) -> torch.dtype:
@@ -95,8 +104,8 @@ def _half(config: dict[str, Any], stored: torch.dtype | None = None) -> torch.dt
     return torch.float16 if own in ("float16", torch.float16) else torch.bfloat16
 
 
-def _check_leftovers(tensors: StoredTensors) -> None:
-    left = sorted(name for name in tensors.untaken if not name.endswith(names.UNUSED))
+def _check_leftovers(names: Names, tensors: StoredTensors) -> None:
+    left = sorted(name for name in tensors.untaken if not names.is_unused(name))
     if left:
         more = f" and {len(left) - 3} more" if len(left) > 3 else ""
         raise ValueError(

@@ -1,4 +1,4 @@
-"""How each module of an FP8 checkpoint is stored, from the config of any of the three formats."""
+"""How each module of a quantised checkpoint is stored, from the config of any of the formats."""
 
 import re
 from collections.abc import Callable
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from samebits.checkpoint import names
+from samebits.checkpoint.names import Names
 from samebits.checkpoint.options import need_option
-from samebits.models.spec import Spec
 from samebits.reference.rows import GROUP
 
 BLOCK_COLUMNS = (32, 64, 128)
+FINE_GRAINED_SCALE = "weight_scale_inv"
 
 
 class Scheme(NamedTuple):
@@ -21,6 +21,8 @@ class Scheme(NamedTuple):
     weight_scale: str = "weight_scale"  # the names of the scales within a module
     input_scale: str = "input_scale"
 
+
+MXFP4 = Scheme("mxfp4", None)  # the one scheme that is not FP8
 
 # A module's scheme, or None if it is not quantised.
 Lookup = Callable[[str], Scheme | None]
@@ -44,7 +46,7 @@ def _fine_grained(config: dict[str, Any]) -> Lookup:
         # In this format an input has one scale for each block's width, or for the whole row.
         need_option("weight_block_size width, with dynamic inputs,", size and size[1], (GROUP, None))
         inputs = "group" if size else "token"
-    scheme = Scheme(weights, inputs, "weight_scale_inv", "activation_scale")
+    scheme = Scheme(weights, inputs, FINE_GRAINED_SCALE, "activation_scale")
     skipped = config.get("modules_to_not_convert") or config.get("ignored_layers")
     return lambda module: scheme if should_convert_module(module, skipped) else None
 
@@ -131,6 +133,14 @@ def _modelopt(config: dict[str, Any]) -> Lookup:
     return lambda module: None if any(fnmatchcase(module, pattern) for pattern in skipped) else scheme
 
 
+def _mxfp4(config: dict[str, Any]) -> Lookup:
+    """The format holds gpt-oss's experts and nothing else."""
+    skipped = config.get("modules_to_not_convert")
+    return lambda module: (
+        MXFP4 if module.endswith(".experts") and should_convert_module(module, skipped) else None
+    )
+
+
 _FORMATS = {"fp8": _fine_grained, "compressed-tensors": _compressed_tensors, "modelopt": _modelopt}
 
 
@@ -140,19 +150,20 @@ def _lookup(config: dict[str, Any], modelopt_config: dict[str, Any]) -> Lookup:
     quantization = config.get("quantization_config") or config.get("compression_config")
     if not quantization:
         return lambda module: None
-    need_option("quant_method", quantization.get("quant_method"), _FORMATS)
-    return _FORMATS[quantization["quant_method"]](quantization)
+    formats = _FORMATS | {"mxfp4": _mxfp4} if config["model_type"] == "gpt_oss" else _FORMATS
+    need_option("quant_method", quantization.get("quant_method"), formats)
+    return formats[quantization["quant_method"]](quantization)
 
 
-def read_schemes(spec: Spec, config: dict[str, Any], modelopt_config: dict[str, Any]) -> dict[str, Scheme]:
+def read_schemes(names: Names, config: dict[str, Any], modelopt_config: dict[str, Any]) -> dict[str, Scheme]:
     """The scheme of each quantised module, from a config.json and an hf_quant_config.json."""
     schemes: dict[str, Scheme] = {}
     try:
         lookup = _lookup(config, modelopt_config)
-        for source in names.projections(spec):
-            found = {module: lookup(module) for module in source.parts}
+        for modules in names.quantised_alike():
+            found = {module: lookup(module) for module in modules}
             if len(set(found.values())) > 1:
-                raise ValueError(f"{', '.join(found)} run as one matrix, so they must be quantised alike")
+                raise ValueError(f"{', '.join(found)} run as one, so they must be quantised alike")
             schemes |= {module: scheme for module, scheme in found.items() if scheme}
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise ValueError(f"the quantisation config is malformed: {error!r}") from error

@@ -1,5 +1,6 @@
 """Sources of named tensors: safetensors files, or a seeded generator."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -46,7 +47,7 @@ class StoredTensors:
 
     def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         tensor = self.peek(name)
-        allowed = (FP8,) if dtype == FP8 else FLOATS
+        allowed = FLOATS if dtype in FLOATS else (dtype,)
         if tensor.dtype not in allowed:
             needed = " or ".join(map(str, allowed))
             raise ValueError(f"tensor {name} has dtype {tensor.dtype}; the config calls for {needed}")
@@ -67,6 +68,7 @@ class RandomTensors:
 
     # A stored FP8 weight has unit variance, so its scale stands in for 1 / sqrt(K).
     SCALE = 2.0**-6
+    E2M1_RMS = 2.93  # of MXFP4 values with random bits
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(0)
@@ -80,5 +82,9 @@ class RandomTensors:
         )
         if dtype == torch.float32:
             return tensor.fill_(self.SCALE)
+        if name.endswith("_blocks"):
+            return tensor.random_(generator=self._generator)
+        if name.endswith("_scales"):
+            return tensor.fill_(127 - round(math.log2(self.E2M1_RMS * (32 * shape[-1]) ** 0.5)))
         mean = 1.0 if name.endswith("norm.weight") else 0.0
         return tensor.normal_(mean, 1.0 if dtype == FP8 else shape[-1] ** -0.5, generator=self._generator)

@@ -19,7 +19,8 @@ def read_stop_tokens(files: Files, tokenizer: PreTrainedTokenizerBase | None) ->
     """Every end-of-text id. Chat models often name their end-of-turn token in just one of three places."""
     tokens = [] if tokenizer is None else [tokenizer.eos_token_id]
     for name in (CONFIG, GENERATION_CONFIG):
-        given = files.json(name).get("eos_token_id")
+        content = files.json(name)
+        given = content.get("eos_token_id", (content.get("text_config") or {}).get("eos_token_id"))
         listed = given if isinstance(given, list) else [given]
         if not all(isinstance(token, int | None) for token in listed):
             raise ValueError(f"eos_token_id in {name} is {given!r}; it must be an integer or a list of them")

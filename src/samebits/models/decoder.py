@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.models.spec import Layer, Projection, Spec, Weights
-from samebits.operands import Rope
+from samebits.models.spec import Experts, LatentWeights, Layer, Projection, Spec, Weights
+from samebits.operands import Norm, Rope, Temperature
 from samebits.ops.attention import attention
+from samebits.ops.experts import experts
 from samebits.ops.linear import linear
+from samebits.ops.routing import route
+from samebits.ops.rows import rms_norm
 
 PAGE_SIZE = 32
 # No kernel of a step writes a weight, a length or the page table, so all of them may load early.
@@ -23,16 +26,31 @@ class Batch(NamedTuple):
     q_starts: torch.Tensor | None = None
     max_q_len: int | None = None
 
+    def positions(self, tokens: int) -> torch.Tensor:
+        """Each token's place in its sequence."""
+        if self.q_starts is None:
+            return self.seq_lens - 1
+        rows = torch.arange(tokens, dtype=torch.int32, device=self.q_starts.device)
+        ends = self.q_starts[1:]
+        return rows + (self.seq_lens - ends).index_select(0, torch.searchsorted(ends, rows, right=True))
+
 
 def page_bytes(spec: Spec, dtype: torch.dtype) -> int:
     """What one page takes over all layers."""
-    return len(spec.windows) * 2 * spec.kv_heads * PAGE_SIZE * spec.head_dim * dtype.itemsize
+    return len(spec.layers) * 2 * spec.kv_heads * PAGE_SIZE * spec.head_dim * dtype.itemsize
 
 
 def activation_bytes(spec: Spec) -> int:
     """A bound on what `forward` holds at once for each token, with an FP8 copy of a projection's input."""
     attending = 2 * (3 * spec.heads + 2 * spec.kv_heads) * spec.head_dim
-    return 4 * spec.hidden + max(attending, 3 * spec.mlp)
+    if spec.latent:
+        attending += 4 * (spec.latent.query_rank or 0)
+    mixing = 0
+    if m := spec.mixture:
+        # Each visit to an expert has its gated row and a float32 output.
+        visit = 3 * m.width + 4 * spec.hidden + 32
+        mixing = spec.hidden + 4 * m.experts + (m.active + m.shared) * visit
+    return 4 * spec.hidden + max(attending, mixing, 3 * spec.mlp)
 
 
 def _project(x: torch.Tensor, projection: Projection, **fused: Any) -> torch.Tensor:
@@ -49,23 +67,42 @@ class Decoder:
         self.caches = [weights.embedding.new_empty(shape).transpose(2, 3).unbind() for _ in weights.layers]
         frequencies = torch.tensor(spec.rope_frequencies, device=self.device)
         table = Rope.make_table(frequencies, context, spec.rope_factor)
-        self.ropes = [Rope(table, "neox", layer.q_norm, layer.k_norm) for layer in weights.layers]
+        self.ropes = [
+            Rope(table, spec.rope_style, layer.q_norm, layer.k_norm) if kind.rope else None
+            for kind, layer in zip(spec.layers, weights.layers, strict=True)
+        ]
 
     def forward(
         self, tokens: torch.Tensor, batch: Batch, layers: Iterable[int] | None = None
     ) -> torch.Tensor:
         """The hidden states [T, hidden] of tokens [T], whose keys and values go into the cache."""
+        spec, temperature = self.spec, None
+        if spec.temperature:
+            positions = batch.positions(len(tokens))
+            temperature = Temperature(positions, spec.heads * spec.head_dim, *spec.temperature)
         hidden = self.weights.embedding.index_select(0, tokens)
+        if spec.embedding_scale != 1:
+            hidden *= spec.embedding_scale
         for index in range(len(self.weights.layers)) if layers is None else layers:
             layer = self.weights.layers[index]
-            _project(self._attend(hidden, index, batch), layer.out, residual=hidden, out=hidden)
-            _project(self._gate(hidden, layer), layer.down, residual=hidden, out=hidden)
+            _project(self._attend(hidden, index, batch, temperature), layer.out, residual=hidden, out=hidden)
+            if layer.experts:
+                self._add_experts(hidden, layer, layer.experts)
+            else:
+                self._add_mlp(hidden, layer, hidden, layer.mlp_norm)
         return hidden
 
-    def _attend(self, hidden: torch.Tensor, index: int, batch: Batch) -> torch.Tensor:
-        spec, layer = self.spec, self.weights.layers[index]
-        qkv = _project(hidden, layer.qkv, norm=layer.attention_norm).view(len(hidden), -1, spec.head_dim)
-        q, k, v = qkv.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+    def _attend(
+        self, hidden: torch.Tensor, index: int, batch: Batch, temperature: Temperature | None
+    ) -> torch.Tensor:
+        spec, kind, layer = self.spec, self.spec.layers[index], self.weights.layers[index]
+        temperature = None if kind.rope else temperature
+        qkv = _project(hidden, layer.qkv, norm=layer.attention_norm, temperature=temperature)
+        if layer.latent:
+            q, k, v = self._latent_heads(hidden, qkv, layer.latent)
+        else:
+            heads = qkv.view(len(hidden), -1, spec.head_dim)
+            q, k, v = heads.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], 1)
         return attention(
             q,
             *self.caches[index],
@@ -73,14 +110,60 @@ class Decoder:
             page_table=batch.page_table,
             q_starts=batch.q_starts,
             max_q_len=batch.max_q_len,
-            window=spec.windows[index],
+            scale=spec.attention_scale,
+            window=kind.window,
             new_kv=(k, v),
             rope=self.ropes[index],
             pdl=PDL,
         ).flatten(1)
 
-    def _gate(self, hidden: torch.Tensor, layer: Layer) -> torch.Tensor:
-        return _project(hidden, layer.gate_up, norm=layer.mlp_norm, activation=self.spec.activation)
+    def _latent_heads(
+        self, hidden: torch.Tensor, compressed: torch.Tensor, latent: LatentWeights
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The queries, and the one head of keys whose first columns are also the values."""
+        width = self.spec.head_dim
+        bottleneck, k = compressed[:, :-width], compressed[:, None, -width:]
+        v = k[..., : len(latent.norm.weight)]
+        rms_norm(v, latent.norm, out=v, pdl=PDL)
+        q = _project(bottleneck if bottleneck.shape[1] else hidden, latent.query, norm=latent.query_norm)
+        return q.view(len(hidden), -1, width), k, v
+
+    def _add_mlp(self, hidden: torch.Tensor, layer: Layer, x: torch.Tensor, norm: Norm | None) -> None:
+        if layer.gate_up and layer.down:
+            gated = _project(x, layer.gate_up, norm=norm, activation=self.spec.activation)
+            _project(gated, layer.down, residual=hidden, out=hidden)
+
+    def _add_experts(self, hidden: torch.Tensor, layer: Layer, weights: Experts) -> None:
+        mixture, gate_up, down = self.spec.mixture, weights.gate_up, weights.down
+        assert mixture is not None and isinstance(gate_up.x_scale, str | None)
+        x = rms_norm(hidden, layer.mlp_norm, pdl=PDL)
+        chosen = route(
+            _project(x, weights.router, out_dtype=torch.float32),
+            mixture.active,
+            score=mixture.score,
+            renormalize=mixture.renormalize,
+            bias=weights.choice_bias,
+            groups=mixture.groups,
+            keep_groups=mixture.keep_groups,
+            scale=mixture.scale,
+            pdl=PDL,
+        )
+        experts(
+            x,
+            gate_up.weight,
+            down.weight,
+            *chosen,
+            gate_up_bias=gate_up.bias,
+            down_bias=down.bias,
+            activation=self.spec.activation,
+            shared=weights.shared,
+            weigh=mixture.weigh,
+            x_scale=gate_up.x_scale,
+            residual=hidden,
+            out=hidden,
+            pdl=PDL,
+        )
+        self._add_mlp(hidden, layer, x, None)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return _project(hidden, self.weights.head, norm=self.weights.norm, out_dtype=torch.float32)
@@ -93,8 +176,12 @@ class Decoder:
             described = [(s.shape, s.dtype) if isinstance(s, torch.Tensor) else s for s in scales]
             return type(p.weight), getattr(p.weight, "block", None), *described
 
+        def forms(layer: Layer) -> Iterable[tuple[Any, ...]]:
+            routed = (layer.experts.gate_up, layer.experts.down) if layer.experts else ()
+            return map(form, (*layer.projections, *routed))
+
         kinds = {
-            (window, *map(form, layer.projections)): index
-            for index, (window, layer) in enumerate(zip(self.spec.windows, self.weights.layers, strict=True))
+            (kind, *forms(layer)): index
+            for index, (kind, layer) in enumerate(zip(self.spec.layers, self.weights.layers, strict=True))
         }
         return sorted(kinds.values())

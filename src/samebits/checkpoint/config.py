@@ -1,0 +1,177 @@
+"""From a config.json to a `Spec` and the names of its tensors: what all families have in common."""
+
+import copy
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from samebits.checkpoint.families import FAMILIES, Family
+from samebits.checkpoint.names import Names
+from samebits.checkpoint.options import need_option
+from samebits.models.spec import Mixture, Spec
+from samebits.ops.cache import MAX_HEAD_SIZE
+
+ACTIVATIONS = {
+    "silu": "swiglu",
+    "swish": "swiglu",
+    "gelu": "geglu",
+    "gelu_new": "geglu_tanh",
+    "gelu_pytorch_tanh": "geglu_tanh",
+}
+# "dynamic" and "longrope" change with the longest sequence of a batch, so they could not give the same bits.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# Options that would change the arithmetic, with the values that leave it alone.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "rope_interleaved": (None, False),
+    "is_causal": (None, True),
+    "attention_chunk_size": (None,),
+    "per_layer_config": (None, {}),
+}
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+    "sliding_window",
+    "attention_chunk_size",
+    "intermediate_size_mlp",
+    "moe_intermediate_size",
+    "num_experts",
+    "num_local_experts",
+    "n_routed_experts",
+    "n_shared_experts",
+    "num_experts_per_tok",
+    "n_group",
+    "topk_group",
+    "decoder_sparse_step",
+    "interleave_moe_layer_step",
+    "no_rope_layer_interval",
+    "floor_scale",
+    "q_lora_rank",
+    "kv_lora_rank",
+    "qk_rope_head_dim",
+    "v_head_dim",
+    "qk_nope_head_dim",
+)
+# A multimodal Llama4 holds its text model under a prefix, beside modules that are not loaded.
+_LLAMA4_PREFIX, _LLAMA4_VISION = "language_model.", ("vision_model.", "multi_modal_projector.")
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    if config.get("model_type") != "llama4":
+        return config
+    need_option("architectures", config.get("architectures"), (["Llama4ForConditionalGeneration"], None))
+    if not isinstance(config.get("text_config"), dict):
+        raise ValueError(f"the config's text_config is {config.get('text_config')!r}; it must be an object")
+    return {"model_type": "llama4_text", **config["text_config"]}
+
+
+def _family(config: dict[str, Any]) -> Family:
+    """The config's family, once no option is found that it does not implement."""
+    need_option("model_type", config.get("model_type"), FAMILIES)
+    family = FAMILIES[config["model_type"]]
+    need_option("architectures", config.get("architectures"), ([family.architecture], None))
+    for option, allowed in (_NEUTRAL | dict(family.fixed)).items():
+        if option not in family.frees:
+            need_option(option, config.get(option), allowed)
+    for size in _SIZES:
+        if isinstance(config.get(size), int) and config[size] < 1:
+            raise ValueError(f"the config's {size} is {config[size]}; it must be at least 1")
+    return family
+
+
+def _with_defaults(config: dict[str, Any]) -> Any:
+    """transformers' config object, which fills in defaults and renames old fields."""
+    try:
+        return AutoConfig.for_model(**copy.deepcopy(config))
+    except (StrictDataclassError, AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"the config is not valid: {' '.join(str(error).split())}") from error
+
+
+def _rope_frequencies(c: Any, kind: str, head_dim: int) -> tuple[torch.Tensor, float]:
+    if kind != "default":
+        return ROPE_INIT_FUNCTIONS[kind](c, torch.device("cpu"))
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    return 1 / c.rope_parameters["rope_theta"] ** exponents, 1.0
+
+
+def _rope(c: Any, head_dim: int) -> dict[str, Any]:
+    rope = c.rope_parameters
+    kind, context = rope.get("rope_type"), c.max_position_embeddings
+    need_option("rope_type", kind, ROPE_TYPES)
+    need_option("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1))
+    try:
+        frequencies, factor = _rope_frequencies(c, kind, head_dim)
+        if not frequencies.isfinite().all():
+            raise ValueError("a frequency is not finite")
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise ValueError(f"the config's RoPE parameters, {rope}, are not valid: {error}") from error
+    if kind == "yarn":
+        # Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings as it was.
+        context = max(context, int(rope["original_max_position_embeddings"] * (rope["factor"] or 1)))
+    return {"context": context, "rope_frequencies": tuple(frequencies.tolist()), "rope_factor": float(factor)}
+
+
+def _check_heads(spec: Spec) -> None:
+    if spec.head_dim not in range(16, MAX_HEAD_SIZE + 1, 16):
+        raise ValueError(
+            f"the config's head_dim is {spec.head_dim}; it must be a multiple of 16, up to {MAX_HEAD_SIZE}"
+        )
+    if spec.heads % spec.kv_heads:
+        raise ValueError(
+            f"the config's num_key_value_heads is {spec.kv_heads}; it must divide "
+            f"num_attention_heads, {spec.heads}"
+        )
+
+
+def _check_mixture(m: Mixture) -> None:
+    if m.experts % m.groups or m.keep_groups > m.groups:
+        raise ValueError(
+            f"the config's n_group is {m.groups}; it must divide the {m.experts} experts, and be at least "
+            f"topk_group, {m.keep_groups}"
+        )
+    choices = m.experts // m.groups * m.keep_groups
+    if m.active > choices:
+        raise ValueError(
+            f"the config's num_experts_per_tok is {m.active}; a token has only {choices} to choose from"
+        )
+
+
+def read_spec(config: dict[str, Any]) -> Spec:
+    config = _text_config(config)
+    family = _family(config)
+    c = _with_defaults(config)
+    need_option("hidden_act", c.hidden_act, ACTIVATIONS)
+    head_dim = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
+    usual = {
+        "vocabulary": c.vocab_size,
+        "hidden": c.hidden_size,
+        "mlp": c.intermediate_size,
+        "heads": c.num_attention_heads,
+        "kv_heads": c.num_key_value_heads,
+        "head_dim": head_dim,
+        "norm_eps": c.rms_norm_eps,
+        "activation": ACTIVATIONS[c.hidden_act],
+        "tied": c.tie_word_embeddings,
+    }
+    spec = Spec(**usual | _rope(c, head_dim) | family.fields(c))
+    _check_heads(spec)
+    if spec.mixture:
+        _check_mixture(spec.mixture)
+    return spec
+
+
+def read_names(config: dict[str, Any]) -> Names:
+    spec, text = read_spec(config), _text_config(config)
+    layouts = FAMILIES[text["model_type"]].layouts
+    if text is not config:
+        return Names(spec, layouts, _LLAMA4_PREFIX, _LLAMA4_VISION)
+    # DeepSeek stores the layers that predict further tokens after its own.
+    further = range(getattr(_with_defaults(config), "num_nextn_predict_layers", None) or 0)
+    return Names(spec, layouts, skipped=tuple(f"model.layers.{len(spec.layers) + i}." for i in further))

@@ -1,0 +1,91 @@
+"""A routed layer's experts, copied one at a time into tensors that hold them all."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+
+from samebits.checkpoint.names import ExpertsSource, FusedSource, ProjectionSource
+from samebits.checkpoint.projections import Reader
+from samebits.checkpoint.scales import fused_scale_name
+from samebits.checkpoint.schemes import MXFP4, Scheme
+from samebits.checkpoint.tensors import Tensors
+from samebits.models.spec import Experts, Mixture, Projection
+from samebits.operands import Fp8Weight, Mxfp4Weight
+
+
+def read_experts(
+    reader: Reader, source: ExpertsSource, mixture: Mixture, schemes: dict[str, Scheme]
+) -> tuple[Experts, dict[str, ProjectionSource]]:
+    """The experts, and the sources of shared ones that cannot join them and must run as a plain MLP."""
+    stored_as = _routed_scheme(source, schemes, reader.tensors)
+    alike = all(schemes.get(module) == stored_as for s in source.shared.values() for module in s.parts)
+    # The scales of a wider expert might straddle the cuts that would make it several.
+    shared = mixture.shared if alike and (stored_as is None or mixture.shared == 1) else 0
+    # `experts` takes no static input scale. One for each token needs no calibration, and never clips.
+    scheme = stored_as._replace(inputs="token") if stored_as and stored_as.inputs == "static" else stored_as
+
+    def stack(field: str) -> Projection:
+        routed = getattr(source, field)
+        each: Iterable[Projection]
+        if isinstance(routed, FusedSource):
+            each = reader.unfused(routed, scheme)
+        else:
+            each = (reader.projection(expert, scheme) for expert in routed)
+        if shared:
+            each = chain(each, _cut(reader.projection(source.shared[field], scheme), field, shared))
+        return _stacked(map(reader.quantized, each), mixture.experts + shared)
+
+    router = reader.projection(source.router, None)
+    choice_bias = reader.vector(source.choice_bias) if source.choice_bias else None
+    experts = Experts(router, stack("gate_up"), stack("down"), shared, choice_bias)
+    return experts, {} if shared else source.shared
+
+
+def _routed_scheme(source: ExpertsSource, schemes: dict[str, Scheme], tensors: Tensors) -> Scheme | None:
+    scheme, fused = schemes.get(source.modules[0]), source.gate_up
+    if scheme is None or scheme == MXFP4 or not isinstance(fused, FusedSource):
+        return scheme
+    # Most writers quantise only linear modules, and pass over fused experts without exempting them.
+    passed_over = fused.name in tensors and fused_scale_name(fused, scheme) not in tensors
+    return None if passed_over else scheme
+
+
+def _cut(wide: Projection, field: str, count: int) -> Iterator[Projection]:
+    """An expert that is `count` times as wide as the others is the sum of that many."""
+    if count == 1:
+        yield wide
+        return
+    assert isinstance(wide.weight, torch.Tensor)
+    if field == "down":
+        yield from map(Projection, wide.weight.chunk(count, 1))
+    else:
+        yield from (
+            Projection(pair.flatten(0, 1)) for pair in wide.weight.unflatten(0, (2, count, -1)).unbind(1)
+        )
+
+
+def _tensors(projection: Projection) -> list[Any]:
+    """Its bias or None, then the tensors of its weight."""
+    weight = projection.weight
+    if isinstance(weight, Fp8Weight):
+        return [projection.bias, weight.data, weight.scale]
+    if isinstance(weight, Mxfp4Weight):
+        return [projection.bias, weight.blocks, weight.scales]
+    return [projection.bias, weight]
+
+
+def _stacked(experts: Iterator[Projection], count: int) -> Projection:
+    first = next(experts)
+    wholes: list[Any] = [None if t is None else t.new_empty(count, *t.shape) for t in _tensors(first)]
+    for index, expert in enumerate(chain([first], experts)):
+        for whole, tensor in zip(wholes, _tensors(expert), strict=True):
+            if whole is not None:
+                whole[index] = tensor
+    bias, data, *scales = wholes
+    if isinstance(first.weight, Fp8Weight):
+        data = Fp8Weight(data, scales[0], first.weight.block)
+    elif isinstance(first.weight, Mxfp4Weight):
+        data = Mxfp4Weight(data, scales[0])
+    return Projection(data, bias, first.x_scale)

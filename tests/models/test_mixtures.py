@@ -1,0 +1,95 @@
+"""Each mixture-of-experts family and option against transformers' modelling code, and against itself."""
+
+import pytest
+import torch
+
+import samebits as sb
+from samebits.checkpoint import load, random_checkpoint
+from samebits.models.decoder import PAGE_SIZE, Decoder, page_bytes
+from tests.support.checkpoints import CPU, TINY
+from tests.support.moe_checkpoints import (
+    MIXTURES,
+    assert_mixture_matches,
+    mixture_config,
+    save_mixture,
+    save_mxfp4,
+)
+from tests.support.prompts import mixed_params, random_prompts
+
+pytestmark = pytest.mark.large
+
+OPTIONS = {
+    "granite attention bias": ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
+    "mixtral window": ("mixtral", {"sliding_window": 8}),
+    "qwen3 not renormalised": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [1]}),
+    "qwen3 sparse step": ("qwen3_moe", {"decoder_sparse_step": 2}),
+    "llama4 maverick": ("llama4_text", {"interleave_moe_layer_step": 2, "use_qk_norm": False}),
+    "llama4 no temperature": ("llama4_text", {"attn_temperature_tuning": False, "num_experts_per_tok": 2}),
+    "deepseek moonlight": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "n_shared_experts": 2, "n_group": 1, "rope_parameters": None},
+    ),
+    "deepseek others": (
+        "deepseek_v3",
+        {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False, "rms_norm_eps": 0.1},
+    ),
+}
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_family(tmp_path, device, family):
+    assert_mixture_matches(load(save_mixture(tmp_path, family), device), tmp_path)
+
+
+@pytest.mark.parametrize(("family", "options"), OPTIONS.values(), ids=OPTIONS)
+def test_option(tmp_path, device, family, options):
+    assert_mixture_matches(load(save_mixture(tmp_path, family, **options), device), tmp_path)
+
+
+def test_float16(tmp_path, device):
+    assert_mixture_matches(load(save_mixture(tmp_path, "granitemoe"), device, torch.float16), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "form"), [*((family, None) for family in MIXTURES), ("qwen3_moe", "fp8"), ("gpt_oss", "mxfp4")]
+)
+def test_same_bits_alone_batched_and_rescored(tmp_path, device, family, form):
+    folder = save_mixture(tmp_path / "plain", family, eos_token_id=None)
+    if form == "mxfp4":
+        folder, form = save_mxfp4(folder, tmp_path / "mxfp4"), None
+    llm = sb.LLM(folder, device, quantize=form, max_batch=3, cache_tokens=256)
+    # The first sequence decodes across the end of a page and of Llama4's chunk.
+    prompts = [list(range(28)), *random_prompts(3, TINY["vocab_size"], 50)]
+    params = mixed_params(len(prompts), 8)
+    together = llm.generate(prompts, params)
+    assert together == [llm.generate([prompt], p)[0] for prompt, p in zip(prompts, params, strict=True)]
+    llm.engine.scheduler.chunk_tokens = 23
+    scores = llm.score([done.prompt_token_ids + done.token_ids for done in together])
+    for score, done in zip(scores, together, strict=True):
+        assert score[-len(done.logprobs) :] == done.logprobs
+
+
+def decoder_of(family, **options):
+    checkpoint = random_checkpoint(mixture_config(family, **options), CPU)
+    return Decoder(checkpoint.spec, checkpoint.weights, 1, PAGE_SIZE)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "want"),
+    [
+        ("mixtral", {}, [3]),
+        ("gpt_oss", {}, [2, 3]),
+        ("deepseek_v3", {}, [0, 3]),
+        ("llama4_text", {"no_rope_layers": [1, 1, 1, 0], "interleave_moe_layer_step": 2}, [1, 2, 3]),
+    ],
+)
+def test_distinct_layers(family, options, want):
+    assert decoder_of(family, num_hidden_layers=4, **options).distinct_layers() == want
+
+
+def test_the_latent_cache_holds_one_head_once():
+    decoder = decoder_of("deepseek_v3")
+    storages = {
+        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for c in decoder.caches for t in c
+    }
+    assert sum(storages.values()) == page_bytes(decoder.spec, torch.bfloat16) == 2 * PAGE_SIZE * (64 + 16) * 2
