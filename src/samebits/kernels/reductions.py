@@ -4,6 +4,11 @@ import triton
 import triton.language as tl
 
 
+@triton.constexpr_function
+def log2(n: int) -> int:
+    return n.bit_length() - 1
+
+
 @triton.jit
 def tree_sum(x: tl.tensor) -> tl.tensor:
     """Sum the rows of [R, 2^n] by adding neighbours n times. A sum of two has only one order."""
@@ -11,6 +16,16 @@ def tree_sum(x: tl.tensor) -> tl.tensor:
         return tl.reshape(x, [x.shape[0]])
     else:
         return tree_sum(tl.sum(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]), 2))
+
+
+@triton.jit
+def halving_sum(x: tl.tensor) -> tl.tensor:
+    """Sum [2^n] values by adding their two halves n times, which starts within each thread."""
+    levels: tl.constexpr = log2(x.shape[0])
+    x = tl.reshape(x, [1] + [2] * levels)
+    for _ in tl.static_range(levels):
+        x = tl.sum(x, 1)
+    return tl.sum(x)
 
 
 @triton.jit

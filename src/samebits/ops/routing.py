@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samebits.kernels.ranking import WARP
+from samebits.kernels.routing import RoutingArgs, RoutingConfig, routing_kernel
 from samebits.operands import FLOATS
+from samebits.ops import launch
 from samebits.ops.checks import Meta, describe, need_choice, need_count, need_rows, need_tensor, restore
-from samebits.ops.launch import PDL_MODES, PLANS_KEPT
+from samebits.ops.launch import LATENCY_REGISTERS, PDL_MODES, PLANS_KEPT, Launch, next_power_of_2
 from samebits.reference import routing as reference
 
 MAX_WIDTH, MAX_K = 2048, 32
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
+# A row gets more warps, up to one for each scheduler of an SM, once a lane would sort more keys than this.
+LANE_KEYS, MAX_WARPS = 8, 4
 
 
 class Recipe(NamedTuple):
@@ -56,11 +61,16 @@ def route(
 
 
 def run(
-    x: torch.Tensor, bias: torch.Tensor | None, k: int, recipe: Recipe | None, pdl: str
+    x: torch.Tensor, bias: torch.Tensor | None, k: int, recipe: Recipe | None, pdl: str, warps: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    plan = _plan(describe((x, bias)), k, recipe, pdl)
+    """`warps` overrides the rule's number for a row, which changes no result."""
+    plan = _plan(describe((x, bias)), k, recipe, pdl, warps)
+    if plan.uneven:
+        return run(x.contiguous(), bias, k, recipe, pdl, warps)
     values, indices = plan.values.empty(), plan.indices.empty()
-    if values.numel():
+    if plan.launch is not None:
+        plan.launch(RoutingArgs(x, bias, values, indices))
+    elif values.numel():
         found = reference.topk(x, k) if recipe is None else reference.route(x, bias, k, *recipe)
         values.copy_(found[0])
         indices.copy_(found[1])
@@ -70,6 +80,8 @@ def run(
 class _Plan(NamedTuple):
     values: Meta
     indices: Meta
+    launch: Launch | None = None
+    uneven: bool = False  # the rows of x are not evenly spaced
 
 
 def _check_recipe(logits: Meta, bias: Any, k: int, r: Recipe) -> None:
@@ -89,7 +101,7 @@ def _check_recipe(logits: Meta, bias: Any, k: int, r: Recipe) -> None:
 
 
 @functools.lru_cache(PLANS_KEPT, typed=True)
-def _plan(key: tuple[Any, ...], k: int, recipe: Recipe | None, pdl: str) -> _Plan:
+def _plan(key: tuple[Any, ...], k: int, recipe: Recipe | None, pdl: str, warps: int) -> _Plan:
     x, bias = restore(key)
     name, dtypes = ("x", (*FLOATS, torch.int32)) if recipe is None else ("logits", FLOATS)
     need_choice("pdl", pdl, PDL_MODES)
@@ -101,4 +113,35 @@ def _plan(key: tuple[Any, ...], k: int, recipe: Recipe | None, pdl: str) -> _Pla
     if recipe is not None:
         _check_recipe(x, bias, k, recipe)
     values = Meta.fresh([*leading, k], x.dtype if recipe is None else torch.float32, x.device)
-    return _Plan(values, values._replace(dtype=torch.int32))
+    plan = _Plan(values, values._replace(dtype=torch.int32))
+    target, rows = launch.target_of(x.device), math.prod(leading)
+    if target is None or not rows:
+        return plan
+    if (row_stride := x.row_stride(len(leading))) is None:
+        return plan._replace(uneven=True)
+
+    r = recipe or Recipe()
+    # Keeping every group, or the best groups of one expert each, rules out none of the k best.
+    groups = 1 if r.groups in (r.keep_groups, width) else r.groups
+    group_lanes = next_power_of_2(width // groups)
+    positions = max(next_power_of_2(groups) * group_lanes, WARP.value)
+    warps = warps or min(max(positions // (WARP.value * LANE_KEYS), 1), MAX_WARPS)
+    config = RoutingConfig(
+        width=width,
+        k=k,
+        score=recipe and recipe.score,
+        renormalize=bool(r.renormalize),
+        groups=groups,
+        keep_groups=r.keep_groups,
+        scale=float(r.scale),
+        group_lanes=group_lanes,
+        positions=positions,
+        warps=warps,
+        pdl=target.overlaps(pdl),
+    )
+    constants = (RoutingArgs((row_stride, x.strides[-1]), bias and bias.strides, None, None), config)
+    return plan._replace(
+        launch=Launch(
+            routing_kernel, (rows,), constants, x.device, target, warps=warps, registers=LATENCY_REGISTERS
+        )
+    )

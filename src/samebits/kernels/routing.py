@@ -1,0 +1,147 @@
+"""`topk` and `route`, with a block to a row.
+
+A row lies in `positions` lanes, each group of experts padded to `group_lanes`. Only the chosen positions
+come out of the ranking, and their values are read again, from L1.
+
+Order of summation: softmax's denominator adds the two halves of the positions until one is left, and the
+chosen scores, best first, are added the same way.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from samebits.kernels import pdl
+from samebits.kernels.ranking import LOWEST, WARP, best_positions, float_of, keys_of, order_of
+from samebits.kernels.reductions import exponent_base, halving_sum
+
+FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
+
+
+class RoutingArgs(NamedTuple):
+    x: Any
+    bias: Any
+    out: Any  # the values, or the weights
+    indices: Any
+
+
+@dataclass(frozen=True)
+class RoutingConfig:
+    width: int
+    k: int
+    score: str | None  # None for topk
+    renormalize: bool
+    groups: int
+    keep_groups: int
+    scale: float
+    group_lanes: int
+    positions: int
+    warps: int
+    pdl: bool
+
+
+@triton.jit
+def _column(position: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The column of x at each position, and whether there is one."""
+    size: tl.constexpr = c.width // c.groups
+    if size == c.group_lanes or c.groups == 1:
+        return position, position < c.width
+    else:
+        group, member = position // c.group_lanes, position % c.group_lanes
+        return group * size + member, (group < c.groups) & (member < size)
+
+
+@triton.jit
+def _load(row: tl.tensor, stride: tl.tensor, column: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    # One element to a load keeps the layout that the ranking counts on, whatever the alignment.
+    return tl.load(tl.max_contiguous(row + column.to(tl.int64) * stride, 1), exists, 0)
+
+
+@triton.jit
+def _as_logits(x: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    x = x.to(tl.float32)
+    return tl.where(exists & (x == x), x, float("-inf"))
+
+
+@triton.jit
+def _score(logits: tl.tensor, base: tl.tensor, share: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    """`share` is the reciprocal of softmax's denominator. The cap keeps an infinite logit's score finite."""
+    x = tl.minimum(logits, FLOAT_MAX)
+    if c.score == "softmax":
+        return tl.exp(x - base) * share
+    elif c.score == "sigmoid":
+        return tl.sigmoid(x)
+    else:
+        # ln(1 + u) for a small u too: the quotient undoes the rounding of 1 + u.
+        u = tl.exp(-tl.abs(x))
+        rounded = (1.0 + u) - 1.0
+        tail = tl.where(rounded == 0, u, tl.log(1.0 + u) * (u / rounded))
+        return tl.sqrt(tl.maximum(x, 0.0) + tail)
+
+
+@triton.jit
+def _keep_groups(order: tl.tensor, pairs: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+    """Sink the experts outside the groups with the largest best, or with `pairs` sum of the two best."""
+    members = tl.reshape(order, [c.positions // c.group_lanes, c.group_lanes])
+    group = tl.arange(0, members.shape[0])
+    merit = tl.max(members, 1)
+    if pairs:
+        leads = members == merit[:, None]
+        second = tl.where(
+            tl.sum(leads.to(tl.int32), 1) > 1, merit, tl.max(tl.where(leads, LOWEST, members), 1)
+        )
+        merit = tl.where(group < c.groups, order_of(float_of(merit) + float_of(second)), LOWEST)
+    keys = keys_of(merit, group, False)
+    if group.shape[0] <= WARP:
+        kept = tl.sum((keys[:, None] > keys[None, :]).to(tl.int32), 0) < c.keep_groups
+    else:
+        last = tl.max(keys)
+        for _ in range(c.keep_groups - 1):
+            last = tl.max(tl.where(keys < last, keys, keys.dtype.get_int_min_value()))
+        kept = keys >= last
+    return tl.reshape(tl.where(kept[:, None], members, LOWEST), [c.positions])
+
+
+@triton.jit
+def routing_kernel(p: RoutingArgs, s: tl.tuple, c: tl.constexpr) -> None:
+    """`out` and `indices` are contiguous [rows, k]."""
+    biased: tl.constexpr = p.bias is not None
+    row = tl.program_id(0).to(tl.int64)
+    pdl.release(c)
+    if biased:
+        if row == 0:
+            pdl.prefetch(p.bias, c.width * s.bias[0], c)
+    pdl.wait(c)
+    position = tl.arange(0, c.positions)
+    column, exists = _column(position, c)
+    merit = _load(p.x + row * s.x[0], s.x[1], column, exists)
+    base, share = 0.0, 1.0
+    if c.score is not None:
+        merit = _as_logits(merit, exists)
+    if biased:
+        bias = _load(p.bias, s.bias[0], column, exists).to(tl.float32)
+    if c.score == "softmax":
+        base = exponent_base(tl.minimum(float_of(tl.max(order_of(merit))), FLOAT_MAX))
+        # Otherwise the largest is among the chosen, and renormalising cancels the denominator.
+        if biased or not c.renormalize:
+            share = 1.0 / tl.maximum(halving_sum(_score(merit, base, 1.0, c)), 1.0)
+    # With no bias the logits are ranked, since every score rises with its logit.
+    if biased:
+        merit = _score(merit, base, share, c) + bias
+
+    order = tl.where(exists, order_of(merit), LOWEST)
+    if c.groups > 1:
+        order = _keep_groups(order, biased, c)
+    narrow: tl.constexpr = p.x.dtype.element_ty.primitive_bitwidth == 16 and not biased
+    chosen = _column(best_positions(keys_of(order, position, narrow), c.k, c.warps), c)[0]
+    slot = tl.arange(0, chosen.shape[0])
+    values = _load(p.x + row * s.x[0], s.x[1], chosen, slot < c.k)
+    if c.score is not None:
+        values = _score(_as_logits(values, slot < c.k), base, share, c)
+        if c.renormalize:
+            values = tl.div_rn(values, halving_sum(values) + 1e-20)
+        values *= c.scale
+    tl.store(p.out + row * c.k + slot, values, slot < c.k)
+    tl.store(p.indices + row * c.k + slot, chosen, slot < c.k)
