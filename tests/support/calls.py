@@ -4,7 +4,7 @@ import torch
 
 import samebits as sb
 from tests.support.caches import ints, lay_out, random_sequence
-from tests.support.weights import FP8, random_norm, random_weight
+from tests.support.weights import FP8, random_experts, random_norm, random_weight
 
 
 def _random(device, *shape):
@@ -55,6 +55,34 @@ def _sample(device):
     return [logits, *settings.values()], lambda: sb.sample(logits, **settings)[1]
 
 
+def _topk(device):
+    x = _random(device, 3, 1000)
+    return [x], lambda: sb.topk(x, 12)[0]
+
+
+def _route(device):
+    logits, bias = torch.randn(3, 256, device=device), torch.rand(256, device=device)
+    recipe = {"score": "sigmoid", "groups": 8, "keep_groups": 4, "scale": 2.5}
+    return [logits, bias], lambda: sb.route(logits, 8, bias=bias, **recipe)[0]
+
+
+def _experts(device, form, tokens, **options):
+    gate_up, down = (random_experts(form, 9, n, k, device)[0] for n, k in ((512, 384), (384, 256)))
+    x, residual, first, second = (
+        _random(device, *shape) for shape in ((tokens, 384), (tokens, 384), (9, 512), (9, 384))
+    )
+    weights, ids = torch.rand(tokens, 8, device=device).topk(2)
+    stored = [
+        tensor
+        for w in (gate_up, down)
+        for tensor in ([w] if form == "plain" else vars(w).values())
+        if isinstance(tensor, torch.Tensor)
+    ]
+    options |= {"gate_up_bias": first, "down_bias": second, "residual": residual, "shared": 1}
+    inputs = [x, weights, ids, first, second, residual, *stored]
+    return inputs, lambda: sb.experts(x, gate_up, down, weights, ids, **options)
+
+
 # Each takes a device, and returns the input tensors and a function that runs the op on them.
 CALLS = {
     "short linear": lambda device: _linear(device, 1, 1024),
@@ -65,4 +93,9 @@ CALLS = {
     "decode": lambda device: _attention(device, [1, 2]),
     "prefill": lambda device: _attention(device, [80, 7]),
     "sample": _sample,
+    "topk": _topk,
+    "route": _route,
+    "one token's experts": lambda device: _experts(device, "mxfp4", 1, activation="swiglu_oss"),
+    "few tokens' experts": lambda device: _experts(device, "fp8-row", 5, x_scale="token", weigh="input"),
+    "prefill experts": lambda device: _experts(device, "plain", 300),
 }

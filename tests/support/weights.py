@@ -28,6 +28,25 @@ def random_weight(form, n, k, device, dtype=torch.bfloat16, block=(128, 128)):
     return sb.Fp8Weight(data, scale, block), data.double() * each.double()
 
 
+def random_experts(form, count, n, k, device, dtype=torch.bfloat16, block=(128, 128)):
+    """Weights as `experts` takes them, and the same in float64."""
+    each, real = zip(*(random_weight(form, n, k, device, dtype, block) for _ in range(count)), strict=True)
+
+    def stacked(field):
+        return torch.stack([getattr(weight, field) for weight in each])
+
+    if form == "plain":
+        weights = torch.stack(each)
+    elif form == "mxfp4":
+        weights = sb.Mxfp4Weight(stacked("blocks").unflatten(2, (-1, 16)), stacked("scales"))
+    else:
+        scale = stacked("scale")
+        weights = sb.Fp8Weight(
+            stacked("data"), scale.view(count, 1, 1) if scale.dim() == 1 else scale, each[0].block
+        )
+    return weights, torch.stack(real)
+
+
 def dequantized(stored, scale):
     """What `sb.quantize` returned, in float64."""
     scale = torch.as_tensor(scale, device=stored.device).double()
@@ -39,8 +58,8 @@ def dequantized(stored, scale):
 def transposed_storage(weight):
     """The same weight, stored [K, N]."""
     if isinstance(weight, sb.Fp8Weight):
-        return sb.Fp8Weight(weight.data.T.contiguous().T, weight.scale, weight.block)
-    return weight.T.contiguous().T
+        return sb.Fp8Weight(weight.data.mT.contiguous().mT, weight.scale, weight.block)
+    return weight.mT.contiguous().mT
 
 
 def random_norm(k, device, dtype=torch.bfloat16):

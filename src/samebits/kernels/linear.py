@@ -14,6 +14,9 @@ Who sums which segment is schedule:
   done on the way in. Under `pdl="early"` the weights are there before the kernel ahead has finished.
 
 Weights are the dot's row operand, because tokens fit the side that can be 8 wide.
+
+With `routes` this is a projection of `experts`: a block's weights and rows are those of a job that it looks
+up, as `experts.py` describes.
 """
 
 from dataclasses import dataclass
@@ -24,6 +27,7 @@ import triton.language as tl
 
 from samebits.kernels import pdl
 from samebits.kernels.epilogue import finish, load_terms, weight_rows
+from samebits.kernels.experts import NO_EXPERT, Routing, find_job, pair_weight
 from samebits.kernels.formats import pick_byte, widen
 from samebits.kernels.linear_tiles import (
     Lanes,
@@ -82,13 +86,14 @@ class LinearConfig:
     tokens_as_rows: bool  # transpose the dot and its accumulator
     pdl: bool
     early: bool
+    routing: Routing | None = None
 
 
 @triton.jit
 def _locate(rows: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This block's weight tile and first token."""
     tiles_n: tl.constexpr = triton.cdiv(c.n, c.block_n)
-    if c.block_m <= 8:
+    if c.block_m <= 8 or (c.routing is not None and c.routing.lookup != "table"):
         return tl.program_id(0) % tiles_n, tl.program_id(0) // tiles_n * c.block_m
     else:
         first = tl.program_id(0) // (BAND * tiles_n) * BAND
@@ -190,20 +195,55 @@ def linear_kernel(
     weight_tiles: tl.tensor_descriptor | None,
     x_tiles: tl.tensor_descriptor | None,
     sums: tl.tensor | None,
+    routes: tl.tuple,
 ) -> None:
-    """`prefetch` columns of each segment go to L2 ahead of the wait. Large tiles come by TMA descriptors."""
+    """`prefetch` columns of each segment go to L2 ahead of the wait. Large tiles come by TMA descriptors.
+
+    `routes` is None for plain `linear`. With it, `rows` counts tokens, and the gated projection runs first.
+    """
     stack: tl.constexpr = 1 if c.split == "serial" or c.split == "spread" else c.segments
     steps: tl.constexpr = triton.cdiv(c.segment, c.block_k)
     folds: tl.constexpr = c.split == "serial" and c.segments > 1
     small: tl.constexpr = c.block_n * c.block_m <= 16 * c.threads and sums is None
-    tile, first_row = _locate(rows, c)
+    routing: tl.constexpr = c.routing
+    routed: tl.constexpr = c.routing is not None
+    height = tl.num_programs(0) // triton.cdiv(c.n, c.block_n) * c.block_m if routed else rows
+    tile, first_row = _locate(height, c)
     first = 0 if sums is None else tl.program_id(1) * c.segment
     weights = weight_lanes(tile, first, stack, c)
     lane = tl.arange(0, stack * c.block_m)
-    x_row = first_row + lane % c.block_m
-    tokens = Lanes(x_row, first + lane // c.block_m * c.segment, x_row < rows)
-    m = first_row + tl.arange(0, c.block_m)
-    live = m < rows
+    if not routed:
+        x_row = first_row + lane % c.block_m
+        tokens = Lanes(x_row, first + lane // c.block_m * c.segment, x_row < rows)
+        m = first_row + tl.arange(0, c.block_m)
+        live = m < rows
+        source = m
+    else:
+        # gate_up releases only after this wait, so the routing is settled by the time that down starts.
+        if c.activation is not None:
+            pdl.wait(c)
+        expert, m, live = find_job(routes, first_row // c.block_m, rows, routing)
+        if expert == NO_EXPERT:
+            # Even with no work at all, a kernel must not end before the one ahead of it.
+            if tl.program_id(0) == 0:
+                pdl.wait(c)
+            return
+        # The row of x behind each row of the output.
+        source = m if c.activation is None else m // routing.slots
+        tokens = Lanes(source, tl.zeros_like(lane), live)
+        e = expert.to(tl.int64)
+        p = LinearArgs(
+            p.x,
+            p.x_scale,
+            None,
+            p.weight + e * routes.matrix_step,
+            p.weight_scale + e * routes.scale_step if routes.scale_step is not None else p.weight_scale,
+            p.bias + e * routes.bias_step if p.bias is not None else None,
+            None,
+            None,
+            None,
+            p.out,
+        )
 
     prefetch_norm(p, s, c)
     if not (c.early and c.split == "resident"):
@@ -222,8 +262,15 @@ def linear_kernel(
     found: tl.tuple = row_statistics(p, s, m, live, c) if c.eps is not None or c.quantize == "token" else None
     rstd = found[0] if c.eps is not None else None
     x_scale = (
-        found[1] if c.quantize == "token" else given_scale(p, s, m, live) if c.x_scaling == "row" else None
+        found[1]
+        if c.quantize == "token"
+        else given_scale(p, s, source, live)
+        if c.x_scaling == "row"
+        else None
     )
+    if routed and routes.weights is not None:
+        share = pair_weight(routes, source, m % routing.slots, live, routing)
+        x_scale = share if x_scale is None else x_scale * share
 
     acc = tl.full([weights.index.shape[0], stack * c.block_m], 0.0, tl.float32)
     if c.paired:

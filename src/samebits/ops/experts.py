@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from samebits.operands import FLOATS, FP8, HALVES, Weight
+from samebits.ops import launch
 from samebits.ops.checks import (
     Meta,
     describe,
@@ -16,7 +17,7 @@ from samebits.ops.checks import (
     plan_output,
     restore,
 )
-from samebits.ops.experts_launch import ExpertsArgs, Options
+from samebits.ops.experts_launch import ExpertsArgs, Launches, Options, plan_launches
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT
 from samebits.ops.linear import ACTIVATIONS, weight_parts
 from samebits.ops.rows import DYNAMIC_SCALES
@@ -61,7 +62,9 @@ def experts(
 def run(args: ExpertsArgs, o: Options) -> torch.Tensor:
     plan = _plan(describe(args), o)
     out = plan.out.empty() if args.out is None else args.out
-    if out.numel():
+    if plan.launches is not None:
+        plan.launches(ExpertsArgs(*args[:-1], out), o)
+    elif out.numel():
         gate_up = reference.Projection(args.gate_up, args.gate_up_scale, args.gate_up_bias, o.blocks[0])
         down = reference.Projection(args.down, args.down_scale, args.down_bias, o.blocks[1])
         settings = (o.activation, o.shared, o.weigh, o.quantize)
@@ -71,6 +74,7 @@ def run(args: ExpertsArgs, o: Options) -> torch.Tensor:
 
 class _Plan(NamedTuple):
     out: Meta
+    launches: Launches | None = None
 
 
 def _check_projection(name: str, m: ExpertsArgs, form: str, shape: list[int | str]) -> list[int]:
@@ -120,4 +124,8 @@ def _check(m: ExpertsArgs, o: Options) -> Meta:
 @functools.lru_cache(PLANS_KEPT)
 def _plan(key: tuple[Any, ...], o: Options) -> _Plan:
     m = ExpertsArgs(*restore(key))
-    return _Plan(_check(m, o))
+    out = _check(m, o)
+    target = launch.target_of(out.device)
+    if target is None or not out.shape.numel():
+        return _Plan(out)
+    return _Plan(out, plan_launches(m._replace(out=out), o, target))

@@ -148,7 +148,7 @@ def _check(m: LinearArgs, o: Options) -> Meta:
         raise TypeError("x or weight is FP8, so weight must be a samebits.Fp8Weight(data, scale)")
     if o.format != "plain" and len(m.weight.shape) == 3:
         raise ValueError(
-            f"weight holds {m.weight.shape[0]} experts; it must be one matrix [N, K], or go to samebits.experts"
+            f"weight holds {m.weight.shape[0]} experts; it must be one matrix, or go to samebits.experts"
         )
     if o.format == "mxfp4":
         need_tensor("weight.blocks", m.weight, [torch.uint8], device=device)

@@ -45,10 +45,10 @@ class Launches(NamedTuple):
                 TensorDescriptor(args.x, *self.tilings[1]),
             )
         if self.fold is None:
-            self.main(args, *tiles, None)
+            self.main(args, *tiles, None, None)
         else:
             sums = self.fold[1].empty()
-            self.main(args, *tiles, sums)
+            self.main(args, *tiles, sums, None)
             self.fold[0](args, sums)
 
 
@@ -128,15 +128,7 @@ def _shares_a_scale(m: LinearArgs, o: Options, block_n: int) -> bool:
     return o.block[0] % block_n == 0 and not (o.activation and m.out.shape[-1] % (block_n // 2))
 
 
-def plan_launches(
-    m: LinearArgs,
-    strides: LinearArgs,
-    o: Options,
-    quantize: str | None,
-    x_scaling: str | None,
-    target: Target,
-) -> Launches | None:
-    """None if x is to be normalised or quantised by a kernel of its own first."""
+def problem_of(m: LinearArgs, o: Options, quantize: str | None, x_scaling: str | None) -> Problem:
     weight_scaling, scale_block = _weight_scaling(m, o)
     scale_span = min(scale_block[1], GROUP.value) if weight_scaling == "block" else None
     p = Problem(
@@ -150,20 +142,26 @@ def plan_launches(
         scale_span=scale_span or (GROUP.value if x_scaling == "group" else None),
         prologue=o.eps is not None or quantize is not None,
     )
-    paired = _can_pair(m, p)
-    p = p._replace(paired=paired, tma=target.arch >= 90 and not paired and _fits_tma(m, strides, o))
-    schedule = o.schedule or linear_rule.choose(p, target)
-    if p.prologue and schedule.split != "resident":
-        return None
+    return p._replace(paired=_can_pair(m, p))
 
+
+def config_of(
+    m: LinearArgs,
+    o: Options,
+    p: Problem,
+    schedule: Schedule,
+    quantize: str | None,
+    x_scaling: str | None,
+    target: Target,
+) -> LinearConfig:
+    weight_scaling, scale_block = _weight_scaling(m, o)
     warm_columns, floor_scale, attn_scale = o.warmth or (0, 1, 0.0)
     tall = schedule.split in linear_rule.UNSTACKED and schedule.block_m >= linear_rule.MIN_HEIGHT
     # With tokens as its rows, a thread needs only two group scales, and a gated tile that came by TMA
     # stays in shared memory.
     wanted = x_scaling == "group" or (p.gated and schedule.tma and p.weight_bits == p.x_bits)
     tokens_as_rows = target.arch == 90 and tall and wanted and _shares_a_scale(m, o, schedule.block_n)
-    tma = schedule.tma and (tokens_as_rows or not p.gated)
-    config = LinearConfig(
+    return LinearConfig(
         n=p.n,
         k=p.k,
         columns=m.out.shape[-1],
@@ -186,11 +184,29 @@ def plan_launches(
         threads=32 * schedule.warps,
         stages=schedule.stages,
         k_major=p.k_major,
-        paired=paired,
+        paired=p.paired,
         tokens_as_rows=tokens_as_rows,
         pdl=target.overlaps(o.pdl),
         early=o.pdl == "early",
     )
+
+
+def plan_launches(
+    m: LinearArgs,
+    strides: LinearArgs,
+    o: Options,
+    quantize: str | None,
+    x_scaling: str | None,
+    target: Target,
+) -> Launches | None:
+    """None if x is to be normalised or quantised by a kernel of its own first."""
+    p = problem_of(m, o, quantize, x_scaling)
+    p = p._replace(tma=target.arch >= 90 and not p.paired and _fits_tma(m, strides, o))
+    schedule = o.schedule or linear_rule.choose(p, target)
+    if p.prologue and schedule.split != "resident":
+        return None
+    config = config_of(m, o, p, schedule, quantize, x_scaling, target)
+    tma = schedule.tma and (config.tokens_as_rows or not p.gated)
 
     def blocks(c: LinearConfig) -> int:
         return cdiv(p.n, c.block_n) * cdiv(p.rows, c.block_m)

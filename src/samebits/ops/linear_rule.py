@@ -38,6 +38,7 @@ class Problem(NamedTuple):
     paired: bool = False  # FP8 [K, N] weights, whose even and odd rows make a dot each
     prologue: bool = False  # x is normalised or quantised first
     tma: bool = False  # the copy engine can address both operands
+    routed: bool = False  # a projection of `experts`, which has one segment
 
 
 class Tiling(NamedTuple):
@@ -69,6 +70,10 @@ def width_class(n: int) -> int:
     return next(widest for widest in SEGMENTS_BY_WIDTH if n <= widest)
 
 
+def row_class(rows: int) -> int:
+    return ROW_CLASSES[min(bisect_left(ROW_CLASSES, rows), len(ROW_CLASSES) - 1)]
+
+
 def count_segments(n: int, k: int) -> int:
     return min(SEGMENTS_BY_WIDTH[width_class(n)], next_power_of_2(k // 256 + 1))
 
@@ -88,7 +93,7 @@ def class_of(p: Problem) -> str:
         form = "blocks"
     elif not p.k_major:
         form = "kn16" if p.weight_bits == 16 else "kn8"
-    rows = ROW_CLASSES[min(bisect_left(ROW_CLASSES, p.rows), len(ROW_CLASSES) - 1)]
+    rows = row_class(p.rows)
     short = rows <= FEW_ROWS and _segment(p) * p.weight_bits <= 8 * SHORT_BYTES
     return f"{form} n<={width_class(p.n)} m<={rows}" + " short" * short
 
@@ -98,7 +103,7 @@ def stage_bytes(p: Problem, height: int, columns: int, block_k: int) -> int:
 
 
 def fit(t: Tiling, p: Problem, target: Target) -> Schedule:
-    segments = count_segments(p.n, p.k)
+    segments = 1 if p.routed else count_segments(p.n, p.k)
     segment = segment_length(p.k, segments)
     split = "serial" if t.split == "spread" and segments == 1 else t.split
     stack = 1 if split in UNSTACKED else segments

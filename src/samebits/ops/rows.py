@@ -88,7 +88,7 @@ class _Plan(NamedTuple):
     uneven: bool = False  # the rows of x or out are not evenly spaced
 
 
-def _scale_layout(x: Meta, mode: str | None) -> Meta | None:
+def scale_layout(x: Meta, mode: str | None) -> Meta | None:
     """The scales that quantising x finds, if it finds any."""
     if mode not in DYNAMIC_SCALES:
         return None
@@ -116,7 +116,7 @@ def _plan(key: tuple[Any, ...], eps: float | None, mode: str | None, pdl: str) -
     x_stride, out_stride = x.row_stride(leading), out.row_stride(leading)
     if x_stride is None or out_stride is None:
         return _Plan(out, uneven=True)
-    scales = _scale_layout(x, mode)
+    scales = scale_layout(x, mode)
     strides = RowsArgs(
         (x_stride, x.strides[-1]),
         weight and weight.strides,
