@@ -82,7 +82,9 @@ def _need_gpu(command: str) -> Target:
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(help="linear, linear-batch, linear-formats, linear-unseen, attention, or all."),
+        typer.Argument(
+            help="linear, linear-batch, linear-formats, linear-unseen, attention, routing, experts, or all."
+        ),
     ] = None,
     model: Annotated[
         list[str] | None,

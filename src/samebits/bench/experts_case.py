@@ -1,0 +1,91 @@
+"""Random operands for timing one layer of experts."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from samebits.operands import FP8
+from samebits.ops.experts import run
+from samebits.ops.experts_launch import ExpertsArgs, Options
+from samebits.ops.experts_rule import Schedule
+from samebits.reference.experts import Projection
+from samebits.reference.linear import dequantize, epilogue
+from samebits.reference.rows import transform
+
+
+class Layer(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    middle: int
+    format: str = "plain"  # FP8 has a scale for each row, and quantises by token
+    activation: str = "swiglu"
+
+
+def _projection(form: str, count: int, n: int, k: int) -> Projection:
+    if form == "mxfp4":
+        blocks = torch.empty(count, n, k // 2, device="cuda", dtype=torch.uint8).random_()
+        return Projection(blocks, torch.full((count, n, k // 32), 120, device="cuda", dtype=torch.uint8))
+    data = torch.randn(count, n, k, device="cuda", dtype=torch.bfloat16)
+    if form == "fp8":
+        return Projection(data.to(FP8), torch.full((count, n, 1), k**-0.5, device="cuda"))
+    return Projection(data.mul_(k**-0.5))
+
+
+@functools.lru_cache(1)
+def _projections(layer: Layer) -> tuple[Projection, Projection]:
+    return (
+        _projection(layer.format, layer.experts, 2 * layer.middle, layer.hidden),
+        _projection(layer.format, layer.experts, layer.hidden, layer.middle),
+    )
+
+
+class ExpertsCase:
+    """Ids are spread evenly. Each call turns them by k, so that one token's experts are never in L2."""
+
+    def __init__(self, layer: Layer, tokens: int) -> None:
+        count, k = layer.experts, layer.top_k
+        self.gate_up, self.down = _projections(layer)
+        self.copies = self.calls = count // k if tokens <= 64 else 2
+        self.x = torch.randn(tokens, layer.hidden, device="cuda", dtype=torch.bfloat16)
+        self.out = torch.empty_like(self.x)
+        self.weights, ids = torch.rand(tokens, count, device="cuda").topk(k)
+        ids[0] = torch.arange(k, device="cuda")
+        places = torch.randperm(count, device="cuda", dtype=torch.int32)
+        self.ids = [places[(ids + turn * k) % count] for turn in range(self.copies)]
+        stored = [t for p in (self.gate_up, self.down) for t in (p.data, p.scale) if t is not None]
+        self.bytes = len(ids.unique()) * sum(t[0].nbytes for t in stored)
+        quantize = "token" if layer.format == "fp8" else None
+        self.options = Options((layer.format,) * 2, activation=layer.activation, quantize=quantize)
+
+    def call(self, index: int, schedule: Schedule | None = None) -> torch.Tensor:
+        operands = (*self.gate_up[:3], *self.down[:3], self.weights, self.ids[index])
+        return run(ExpertsArgs(self.x, *operands, None, self.out), self.options._replace(schedule=schedule))
+
+    def grouped_mm(self, index: int) -> torch.Tensor:
+        """Sort the pairs, and run torch's grouped product twice. For 16-bit weights under SwiGLU."""
+        ids = self.ids[index]
+        named, order = ids.flatten().sort()
+        experts = torch.arange(len(self.down.data), device=ids.device, dtype=ids.dtype)
+        ends = torch.searchsorted(named, experts, right=True, out_int32=True)
+        gate, up = F.grouped_mm(self.x[order // ids.shape[1]], self.gate_up.data.mT, offs=ends).chunk(2, 1)
+        ordered = F.grouped_mm(F.silu(gate) * up, self.down.data.mT, offs=ends)
+        parts = torch.empty_like(ordered).index_copy_(0, order, ordered).view(*ids.shape, -1)
+        return (self.weights.bfloat16()[:, None] @ parts)[:, 0]
+
+    def _product(self, p: Projection, expert: int, x: torch.Tensor) -> torch.Tensor:
+        weight = torch.empty(p.data.shape[1], x.shape[1], device=x.device)
+        dequantize(weight, 0, p.data[expert], None if p.scale is None else p.scale[expert], None)
+        stored, scale = transform(x, None, None, self.options.quantize, None)
+        return (stored.float() if scale is None else stored.float() * scale) @ weight.T
+
+    def expected(self) -> torch.Tensor:
+        total = torch.zeros_like(self.x, dtype=torch.float32)
+        for expert in self.ids[0].unique().tolist():
+            token, slot = (self.ids[0] == expert).nonzero(as_tuple=True)
+            y = self._product(self.gate_up, expert, self.x[token])
+            hidden = epilogue(y, activation=self.options.activation).bfloat16()
+            total[token] += self._product(self.down, expert, hidden) * self.weights[token, slot, None]
+        return total
