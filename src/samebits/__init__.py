@@ -8,6 +8,7 @@ from samebits.ops.append import append_kv
 from samebits.ops.attention import attention
 from samebits.ops.experts import experts
 from samebits.ops.linear import linear
+from samebits.ops.merge import merge_states
 from samebits.ops.routing import route, topk
 from samebits.ops.rows import quantize, rms_norm
 from samebits.ops.sample import logprobs, sample
@@ -28,6 +29,7 @@ __all__ = [
     "fingerprint",
     "linear",
     "logprobs",
+    "merge_states",
     "quantize",
     "rms_norm",
     "route",
