@@ -112,6 +112,7 @@ def test_bad_tensor(tmp_path, family, name, value, message):
     ("family", "options", "message"),
     [
         ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok is 9"),
+        ("mixtral", {"num_local_experts": 4096}, "has 4096 experts"),
         ("mixtral", {"num_local_experts": 0}, "num_local_experts is 0"),
         ("mixtral", {"attention_chunk_size": 8}, "attention_chunk_size is 8"),
         ("mixtral", {"quantization_config": {"quant_method": "mxfp4"}}, "quant_method is 'mxfp4'"),

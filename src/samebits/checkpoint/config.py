@@ -12,7 +12,8 @@ from samebits.checkpoint.families import FAMILIES, Family
 from samebits.checkpoint.names import Names
 from samebits.checkpoint.options import need_option
 from samebits.models.spec import Mixture, Spec
-from samebits.ops.cache import MAX_HEAD_SIZE
+from samebits.ops.cache import MAX_HEAD_SIZE, WIDE_LATENT
+from samebits.ops.routing import MAX_K, MAX_WIDTH
 
 ACTIVATIONS = {
     "silu": "swiglu",
@@ -119,7 +120,15 @@ def _rope(c: Any, head_dim: int) -> dict[str, Any]:
 
 
 def _check_heads(spec: Spec) -> None:
-    if spec.head_dim not in range(16, MAX_HEAD_SIZE + 1, 16):
+    sizes = range(16, MAX_HEAD_SIZE + 1, 16)
+    if spec.latent:
+        width, rank = spec.head_dim, spec.latent.rank
+        if (width, rank) != WIDE_LATENT and not (width in sizes and rank in sizes):
+            raise ValueError(
+                f"the config's kv_lora_rank and qk_rope_head_dim are {rank} and {width - rank}; they must be "
+                f"512 and 64, or multiples of 16 that add up to at most {MAX_HEAD_SIZE}"
+            )
+    elif spec.head_dim not in sizes:
         raise ValueError(
             f"the config's head_dim is {spec.head_dim}; it must be a multiple of 16, up to {MAX_HEAD_SIZE}"
         )
@@ -131,6 +140,11 @@ def _check_heads(spec: Spec) -> None:
 
 
 def _check_mixture(m: Mixture) -> None:
+    if m.experts > MAX_WIDTH or m.active > MAX_K:
+        raise ValueError(
+            f"the config has {m.experts} experts and a num_experts_per_tok of {m.active}; they must be "
+            f"at most {MAX_WIDTH} and {MAX_K}"
+        )
     if m.experts % m.groups or m.keep_groups > m.groups:
         raise ValueError(
             f"the config's n_group is {m.groups}; it must divide the {m.experts} experts, and be at least "

@@ -17,7 +17,7 @@ from samebits.ops.launch import cdiv
 
 # Prompt tokens in one prefill step.
 GPU_CHUNK, CPU_CHUNK = 8192, 512
-# What a step needs beside the weights and the cache is less than this.
+# What a step needs beside the weights and the cache is less than this, or than twice a prefill's activations.
 STEP_BYTES = 2 << 30
 # The cache takes this share of the GPU memory left after that. On the CPU only the pages used are resident.
 GPU_CACHE_SHARE, CPU_CACHE_BYTES = 0.8, 4 << 30
@@ -29,7 +29,7 @@ def _affordable_pages(spec: Spec, embedding: torch.Tensor) -> int:
         return CPU_CACHE_BYTES // size
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(embedding.device)
-    pages = int((free - STEP_BYTES) * GPU_CACHE_SHARE) // size
+    pages = int((free - max(STEP_BYTES, 2 * _prefill_bytes(spec))) * GPU_CACHE_SHARE) // size
     if pages < 1:
         raise ValueError(
             f"{embedding.device} has {free >> 20} MiB free after the weights, too little for a cache; "

@@ -37,7 +37,16 @@ class Batch(NamedTuple):
 
 def page_bytes(spec: Spec, dtype: torch.dtype) -> int:
     """What one page takes over all layers."""
-    return len(spec.layers) * 2 * spec.kv_heads * PAGE_SIZE * spec.head_dim * dtype.itemsize
+    copies = 1 if spec.latent else 2
+    return len(spec.layers) * copies * spec.kv_heads * PAGE_SIZE * spec.head_dim * dtype.itemsize
+
+
+def _new_cache(spec: Spec, pages: int, like: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """One layer's keys and values. A latent cache's values are the first columns of its keys."""
+    if spec.latent:
+        keys = like.new_empty(pages, PAGE_SIZE, 1, spec.head_dim)
+        return keys, keys[..., : spec.latent.rank]
+    return like.new_empty(2, pages, spec.kv_heads, PAGE_SIZE, spec.head_dim).transpose(2, 3).unbind()
 
 
 def activation_bytes(spec: Spec) -> int:
@@ -63,12 +72,12 @@ class Decoder:
     def __init__(self, spec: Spec, weights: Weights, pages: int, context: int) -> None:
         self.spec, self.weights = spec, weights
         self.device = weights.embedding.device
-        shape = (2, pages, spec.kv_heads, PAGE_SIZE, spec.head_dim)
-        self.caches = [weights.embedding.new_empty(shape).transpose(2, 3).unbind() for _ in weights.layers]
+        self.caches = [_new_cache(spec, pages, weights.embedding) for _ in weights.layers]
         frequencies = torch.tensor(spec.rope_frequencies, device=self.device)
         table = Rope.make_table(frequencies, context, spec.rope_factor)
+        start = spec.latent.rank if spec.latent else 0
         self.ropes = [
-            Rope(table, spec.rope_style, layer.q_norm, layer.k_norm) if kind.rope else None
+            Rope(table, spec.rope_style, layer.q_norm, layer.k_norm, start) if kind.rope else None
             for kind, layer in zip(spec.layers, weights.layers, strict=True)
         ]
 
@@ -112,6 +121,8 @@ class Decoder:
             max_q_len=batch.max_q_len,
             scale=spec.attention_scale,
             window=kind.window,
+            chunk=kind.chunk,
+            sinks=layer.sinks,
             new_kv=(k, v),
             rope=self.ropes[index],
             pdl=PDL,
