@@ -82,12 +82,15 @@ def _need_gpu(command: str) -> Target:
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(help="linear, linear-batch, linear-formats, linear-unseen, attention, or all."),
+        typer.Argument(
+            help="linear, linear-batch, linear-formats, linear-unseen, attention, routing, experts, or all."
+        ),
     ] = None,
     model: Annotated[
         list[str] | None,
         typer.Option(
-            help="A Hub id, a folder, or llama-3.2-1b or llama-3.1-8b with random weights. Repeatable."
+            help="A Hub id, a folder, or with random weights llama-3.2-1b, llama-3.1-8b, qwen3-30b-a3b or "
+            "gpt-oss-20b. Repeatable."
         ),
     ] = None,
     quantize: Quantize = None,
