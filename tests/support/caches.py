@@ -1,6 +1,6 @@
 """Random sequences, laid out in caches whose every unused slot is NaN."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -73,7 +73,7 @@ def lay_out(sequences, page_size=16, head_major=False, fill=torch.nan, v_table=F
     width = -(-int(lengths.max()) // size) + bool(page_size)
     pages = len(sequences) * width
     owner, position = (torch.arange(width * size, device=device) < lengths[:, None]).nonzero().T
-    layout, stored = {"seq_lens": lengths}, joined(sequences)
+    layout, stored = {"seq_lens": lengths}, joined([replace(s, q=None) for s in sequences])
     for side in "kv":
         if side == "k" or v_table:
             table = (torch.randperm(pages) if page_size else torch.arange(pages)).view(-1, width).to(device)

@@ -21,12 +21,12 @@ from samebits.kernels.batch import Batch, unpack
 from samebits.kernels.cache import CacheConfig, head_start, load_heads
 from samebits.kernels.dots import settled
 from samebits.kernels.formats import read_scale, widen
-from samebits.kernels.key_lanes import TILE, begins_lane, ends_lane, in_lane, next_tile, plan_walk, visits
-from samebits.kernels.key_tiles import MIN_PART, is_missing, load_tile, look_up, prefetch_tiles
+from samebits.kernels.key_lanes import TILE, begins_lane, ends_lane, in_lane, plan_walk, visits
+from samebits.kernels.key_tiles import MIN_PART, STEPS, find_tile, load_tile, look_ahead, prefetch_tiles
 from samebits.kernels.merge import finish, load_ending, load_state, state_at, store_state
 from samebits.kernels.query_tiles import query_tile
-from samebits.kernels.reductions import exponent_base, larger, largest, unit_sum
-from samebits.kernels.softmax_state import LOG2_E, empty, fold, in_parts
+from samebits.kernels.reductions import larger, largest, unit_sum
+from samebits.kernels.softmax_state import LOG2_E, LOWEST, empty, fold, in_parts
 
 # New tokens that a fused input stores at a time.
 NEW_ROWS = tl.constexpr(8)
@@ -165,10 +165,9 @@ def _take_in(
     state: tl.tuple, scores: tl.tensor, values: tl.tuple, v_scale: tl.tensor, c: tl.constexpr
 ) -> tl.tuple:
     """A lane's state after one more tile of keys."""
-    top = larger(state[0], largest(scores, 1))
-    base = exponent_base(top)
-    weights = tl.exp2(scores - base[:, None])
-    kept = tl.exp2(state[0] - base)
+    top = larger(larger(state[0], LOWEST), largest(scores, 1))
+    weights = tl.exp2(scores - top[:, None])
+    kept = tl.exp2(state[0] - top)
     mass = tl.fma(state[1], kept, unit_sum(weights))
     if c.v_by_token:
         # The scales go into the FP16 weights, so the dot is done in units of the largest that a row sees.
@@ -192,9 +191,7 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
     if not c.early:
         pdl.wait(c)
     rows, reader, owner, walk = _plan(p, s, b, False, c)
-    # Pages are read a step ahead, which leaves the pipeline's full depth to the keys and values.
-    tile = walk.start
-    places = look_up(p, s, b, reader, tile, c)
+    ahead = look_ahead(p, s, b, reader, walk, 0, c)
     least: tl.constexpr = MIN_PART * c.parts
     turning = load_turning(p, s, rows.position, rows.live, p.q_weight, s.q_weight, least, c)
     if c.early:
@@ -220,11 +217,12 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
 
     state = empty(c.block_m, max(triton.next_power_of_2(c.dv), least), c.parts)
     total, broken = state, reader.broken
-    for _ in tl.range(walk.steps):
-        keys, values, k_scale, v_scale = load_tile(p, s, b, reader, places, tile, c)
-        broken |= is_missing(p, b, reader, places, tile, c)
-        following = next_tile(walk, tile, c)
-        places = look_up(p, s, b, reader, following, c)
+    for step in tl.range(walk.steps):
+        if (step % STEPS.value == 0) & (step > 0):
+            ahead = look_ahead(p, s, b, reader, walk, step, c)
+        tile, places, missing = find_tile(p, s, b, reader, ahead, step, c)
+        keys, values, k_scale, v_scale = load_tile(p, s, reader, places, tile, c)
+        broken |= missing
 
         lane = tile % c.lanes
         if c.resumes:
@@ -247,7 +245,6 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
                 total = fold(total, state)
             # With top at -inf, the next tile multiplies the old mass and acc by zero.
             state = (tl.full([c.block_m], float("-inf"), tl.float32), state[1], state[2])
-        tile = following
     if not c.stores:
         ending = load_ending(p, s, rows.head, rows.live, c)
         finish(p, s, total, ending, rows.token, rows.head, rows.live, rows.broken, c)

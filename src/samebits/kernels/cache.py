@@ -103,7 +103,7 @@ def head_start(x: tl.tensor, strides: tl.tuple, token: tl.tensor, head: tl.tenso
 
 
 @triton.jit
-def _head_tile(
+def head_tile(
     starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr, padded: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     column = tl.arange(0, padded)[None, :]
@@ -123,7 +123,7 @@ def load_heads(
     transposed: tl.constexpr = False,
 ) -> tl.tensor:
     """[R, width] from each row's start, padded to a power of two of at `least`, and zero where not `live`."""
-    pointers, mask = _head_tile(starts, stride, live, width, max(triton.next_power_of_2(width), least))
+    pointers, mask = head_tile(starts, stride, live, width, max(triton.next_power_of_2(width), least))
     if transposed:
         pointers, mask = pointers.T, mask.T
     return tl.load(pointers, mask, 0.0)
@@ -133,5 +133,5 @@ def load_heads(
 def store_heads(
     starts: tl.tensor, stride: tl.tensor, x: tl.tensor, live: tl.tensor, width: tl.constexpr
 ) -> None:
-    pointers, mask = _head_tile(starts, stride, live, width, x.shape[1])
+    pointers, mask = head_tile(starts, stride, live, width, x.shape[1])
     tl.store(pointers, x, mask)

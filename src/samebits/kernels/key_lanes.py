@@ -17,31 +17,49 @@ class Walk(NamedTuple):
 
     first: Any
     last: Any
+    split: Any
     splits: Any
-    start: Any  # the tile that it begins on
+    longer: Any  # how many of its lanes have one tile more than the others
     steps: Any
+    shift: Any  # it begins this many steps after the lane of `first`, and comes round
 
 
 @triton.jit
-def _latest(first: tl.tensor, last: tl.tensor, offset: tl.tensor, c: tl.constexpr) -> tl.tensor:
-    """The last tile in the lane of tile first + offset, or in that of `first` if there is no such lane."""
-    offset = tl.where(offset < tl.minimum(last - first, c.lanes), offset, 0)
-    return last - 1 - (last - 1 - first - offset & c.lanes - 1)
+def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a // b for a from 0 to 2^20, in a sixth of the instructions."""
+    return ((tl.cast(a, tl.float32) + 0.5) / tl.cast(b, tl.float32)).to(tl.int32)
 
 
 @triton.jit
 def plan_walk(b: tl.tuple, first: tl.tensor, last: tl.tensor, c: tl.constexpr) -> tl.tuple:
     """A block that folds its lanes takes them all, in order. Others take their share in any order."""
     tiles = tl.maximum(last - first, 0)
+    rounds, rest = tiles // c.lanes, tiles % c.lanes
     if c.stores:
         split = tl.program_id(1)
-        rounds, rest = tiles // c.lanes, tl.maximum(tiles % c.lanes - split, 0)
-        steps = rounds * tl.cdiv(c.lanes - split, b.splits) + tl.cdiv(rest, b.splits)
-        return Walk(first, last, b.splits, _latest(first, last, split, c), steps)
+        longer = _divide(rest - split + b.splits - 1, b.splits)
+        steps = rounds * _divide(c.lanes - split + b.splits - 1, b.splits) + longer
+        return Walk(first, last, split, b.splits, longer, steps, tiles * 0)
     else:
+        ahead = -first & c.lanes - 1
         return Walk(
-            first, last, tl.full([], 1, tl.int32), _latest(first, last, -first & c.lanes - 1, c), tiles
+            first, last, tiles * 0, tiles * 0 + 1, rest, tiles, ahead * rounds + tl.minimum(ahead, rest)
         )
+
+
+@triton.jit
+def tile_at(walk: tl.tuple, step: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    if not c.stores:
+        step += tl.where(step + walk.shift < walk.steps, walk.shift, walk.shift - walk.steps)
+    rounds = tl.maximum(walk.last - walk.first, 0) // c.lanes
+    in_longer = step < walk.longer * (rounds + 1)
+    # Without their last tiles, the longer lanes would be like the others.
+    size, index = (
+        tl.where(in_longer, rounds + 1, tl.maximum(rounds, 1)),
+        tl.where(in_longer, step, step - walk.longer),
+    )
+    lane = _divide(index, size)
+    return walk.first + walk.split + lane * walk.splits + (size * (lane + 1) - 1 - index) * c.lanes
 
 
 @triton.jit
@@ -55,18 +73,14 @@ def ends_lane(walk: tl.tuple, tile: tl.tensor, c: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def next_tile(walk: tl.tuple, tile: tl.tensor, c: tl.constexpr) -> tl.tensor:
-    next_lane = _latest(walk.first, walk.last, tile - walk.first + walk.splits, c)
-    return tl.where(ends_lane(walk, tile, c), next_lane, tile - c.lanes)
-
-
-@triton.jit
 def visits(walk: tl.tuple, key: tl.tensor, c: tl.constexpr) -> tl.tensor:
     """Whether a key's lane is one of this block's."""
-    return (key // TILE - walk.first & c.lanes - 1) % walk.splits == tl.program_id(1)
+    lane = key // TILE - walk.first & c.lanes - 1
+    return lane - _divide(lane, walk.splits) * walk.splits == walk.split
 
 
 @triton.jit
 def in_lane(lane: tl.tensor, low: tl.tensor, high: tl.tensor, c: tl.constexpr) -> tl.tensor:
     """Whether a lane has any of the keys from `low` up to `high`."""
-    return (low < high) & ((lane - low // TILE & c.lanes - 1) < tl.cdiv(high, TILE) - low // TILE)
+    tiles = tl.where(low < high, tl.cdiv(high, TILE) - low // TILE, 0)
+    return (lane - low // TILE & c.lanes - 1) < tiles

@@ -10,12 +10,13 @@ import triton.language as tl
 
 from samebits.kernels import pdl
 from samebits.kernels.bits import find_bit
-from samebits.kernels.cache import exists, load_heads, place_of, slot
+from samebits.kernels.cache import Place, exists, head_tile, load_heads, place_of, slot
 from samebits.kernels.formats import widen_byte
-from samebits.kernels.key_lanes import TILE, next_tile
+from samebits.kernels.key_lanes import TILE, tile_at
 
 # The narrowest part that a dot takes.
 MIN_PART = tl.constexpr(16)
+STEPS = tl.constexpr(32)
 
 
 @triton.jit
@@ -28,45 +29,78 @@ def _wanted(reader: tl.tuple, key: tl.tensor, run: tl.constexpr, c: tl.constexpr
 
 
 @triton.jit
-def look_up(
-    p: tl.tuple, s: tl.tuple, b: tl.tuple, reader: tl.tuple, tile: tl.tensor, c: tl.constexpr
-) -> tl.tuple:
-    """The `Place` of each run of a tile's keys, as scalars. A gathered tile has one, of vectors."""
-    if c.run == 1:
-        position = tile * TILE + tl.arange(0, TILE)
-        sequence, wanted = reader.sequence, _wanted(reader, position, 1, c) & (position >= 0)
-        if c.scope == "token":
-            draft = reader.cached + find_bit(reader.words, position - reader.cached)
-            position = tl.where(position < reader.cached, position, draft)
-        if p.beam_indices is not None:
-            request, own = (sequence // b.beams).to(tl.int64), (sequence % b.beams).to(tl.int64)
-            row = p.beam_indices + request * s.beam_indices[0] + own * s.beam_indices[1]
-            beam = tl.load(row + position.to(tl.int64) * s.beam_indices[2], wanted, -1)
-            sequence, wanted = request * b.beams + beam, (beam >= 0) & (beam < b.beams)
-        return (place_of(p, s, b, sequence, position, wanted, False, c),)
-    else:
-        keys: tl.tuple = ()
-        for run in tl.static_range(TILE // c.run):
-            keys += (tile * TILE + run * c.run,)
-        return [
-            place_of(p, s, b, reader.sequence, k, _wanted(reader, k, c.run, c) & (k >= 0), False, c)
-            for k in keys
-        ]
+def _usable(p: tl.tuple, b: tl.tuple, place: tl.tuple, wanted: tl.tensor) -> tl.tuple:
+    """Page 0 stands in for any out of range, which spares the loads a mask. Says if a wanted one was."""
+    found = exists(p, b, place)
+    page, v_page = tl.where(found, place.page, 0).to(tl.int32), tl.where(found, place.v_page, 0).to(tl.int32)
+    return page, v_page, wanted & ~found
 
 
 @triton.jit
-def is_missing(
-    p: tl.tuple, b: tl.tuple, reader: tl.tuple, places: tl.tuple, tile: tl.tensor, c: tl.constexpr
-) -> tl.tensor:
-    """Whether a key that the block should read has a page or a beam out of range."""
+def look_ahead(
+    p: tl.tuple, s: tl.tuple, b: tl.tuple, reader: tl.tuple, walk: tl.tuple, step: tl.tensor, c: tl.constexpr
+) -> tl.tuple:
+    """For the next STEPS steps: their tiles, each run's pages, and whether a page is missing.
+
+    A lookup in every step would wait behind the loads in flight. These stay in registers, a step to a thread.
+    """
+    steps = step + tl.arange(0, STEPS)
+    tiles, missing = tile_at(walk, steps, c), tl.full([STEPS], False, tl.int1)
+    pages: tl.tuple = ()
+    v_pages: tl.tuple = ()
+    for run in tl.static_range(TILE // c.run if c.run > 1 else 0):
+        key = tiles * TILE + run * c.run
+        wanted = _wanted(reader, key, c.run, c) & (steps < walk.steps)
+        page, v_page, lost = _usable(p, b, place_of(p, s, b, reader.sequence, key, wanted, False, c), wanted)
+        pages, v_pages, missing = pages + (page,), v_pages + (v_page,), missing | lost
+    return tiles, pages, v_pages, tl.max(missing.to(tl.int32)) > 0
+
+
+@triton.jit
+def _pick(values: tl.tensor, step: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, STEPS) == step % STEPS.value, values, 0))
+
+
+@triton.jit
+def _gather(
+    p: tl.tuple, s: tl.tuple, b: tl.tuple, reader: tl.tuple, key: tl.tensor, c: tl.constexpr
+) -> tl.tuple:
+    """Where each key is, along a draft's path or through a beam's indices, and whether one is missing."""
+    sequence, position, wanted = reader.sequence, key, _wanted(reader, key, 1, c)
+    valid = wanted
+    if c.scope == "token":
+        position = tl.where(
+            key < reader.cached, key, reader.cached + find_bit(reader.words, key - reader.cached)
+        )
+    if p.beam_indices is not None:
+        request, own = (sequence // b.beams).to(tl.int64), (sequence % b.beams).to(tl.int64)
+        row = p.beam_indices + request * s.beam_indices[0] + own * s.beam_indices[1]
+        beam = tl.load(row + position.to(tl.int64) * s.beam_indices[2], wanted, -1)
+        sequence, valid = request * b.beams + beam, (beam >= 0) & (beam < b.beams)
+    page, v_page, lost = _usable(p, b, place_of(p, s, b, sequence, position, valid, False, c), wanted)
+    return Place(position, page, v_page), tl.max(lost.to(tl.int32)) > 0
+
+
+@triton.jit
+def find_tile(
+    p: tl.tuple, s: tl.tuple, b: tl.tuple, reader: tl.tuple, ahead: tl.tuple, step: tl.tensor, c: tl.constexpr
+) -> tl.tuple:
+    """A step's tile, the `Place` of each of its runs, and whether a key that should be read is missing.
+
+    Places hold scalars, but a gathered tile has one of vectors.
+    """
+    tiles, pages, v_pages, missing = ahead
+    tile = _pick(tiles, step)
     if c.run == 1:
-        missing = _wanted(reader, tile * TILE + tl.arange(0, TILE), 1, c) & ~exists(p, b, places[0])
-        return tl.max(missing.to(tl.int32)) > 0
+        place, missing = _gather(p, s, b, reader, tile * TILE + tl.arange(0, TILE), c)
+        return tile, (place,), missing
     else:
-        missing = tl.full([], False, tl.int1)
-        for run in tl.static_range(len(places)):
-            missing |= _wanted(reader, places[run].position, c.run, c) & ~exists(p, b, places[run])
-        return missing
+        runs: tl.tuple = ()
+        for run in tl.static_range(len(pages)):
+            page = _pick(pages[run], step)
+            v_page = page if p.v_page_table is None else _pick(v_pages[run], step)
+            runs += ((tile * TILE + run * c.run, page, v_page),)
+        return tile, [Place(at[0], at[1], at[2]) for at in runs], missing
 
 
 @triton.jit
@@ -93,6 +127,18 @@ def _starts(
 
 
 @triton.jit
+def _load_bytes(
+    starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr, transposed: tl.constexpr
+) -> tl.tensor:
+    """Each byte out of the aligned 16 bits that hold it. Triton reorders a dot's sum if it loads 8."""
+    pointers, mask = head_tile(starts, stride, live, width, max(triton.next_power_of_2(width), MIN_PART))
+    address = pointers.to(tl.int64)
+    words = tl.load((address & -2).to(tl.pointer_type(tl.uint16)), mask, 0)
+    picked = words >> ((address & 1) * 8).to(tl.uint16) & 0xFF
+    return picked.T if transposed else picked
+
+
+@triton.jit
 def _load_parts(
     starts: tl.tensor,
     stride: tl.tensor,
@@ -111,9 +157,8 @@ def _load_parts(
                 starts.to(tl.pointer_type(tl.uint16)), 1, live, width // 2, MIN_PART, transposed
             )
         else:
-            even = load_heads(starts, 2 * stride, live, width // 2, MIN_PART, transposed)
-            odd = load_heads(starts + stride, 2 * stride, live, width // 2, MIN_PART, transposed)
-            pairs = even.to(tl.uint8, bitcast=True) | odd.to(tl.uint8, bitcast=True).to(tl.uint16) << 8
+            even = _load_bytes(starts, 2 * stride, live, width // 2, transposed)
+            pairs = even | _load_bytes(starts + stride, 2 * stride, live, width // 2, transposed) << 8
         parts = (widen_byte(pairs, 0, dtype), widen_byte(pairs, 1, dtype))
     return [part.T if transposed else part for part in parts]
 
@@ -122,7 +167,6 @@ def _load_parts(
 def load_tile(
     p: tl.tuple,
     s: tl.tuple,
-    b: tl.tuple,
     reader: tl.tuple,
     places: tl.tuple,
     tile: tl.tensor,
@@ -130,7 +174,6 @@ def load_tile(
 ) -> tl.tuple:
     """Keys, values, and any scales by token (else 0). All are zero where there is nothing to read."""
     live = _wanted(reader, tile * TILE + tl.arange(0, TILE), 1, c)
-    live &= _by_key([exists(p, b, at) for at in places], c)
     starts = _starts(p.k_cache, s.k_cache, c.k_step, places, False, reader.head, c)
     if c.reads_once:
         values = _load_parts(starts, s.k_cache[3], live, c.dv, False, c)
@@ -162,10 +205,7 @@ def prefetch_tiles(
     thread = tl.arange(0, 2 * pieces * c.prefetch * spacing)
     request = thread // spacing
     step, is_key = request // 2 // pieces, request % 2 == 0
-    tile, tiles = walk.start, thread * 0
-    for i in tl.static_range(tl.constexpr(c.prefetch)):
-        tiles, tile = tl.where(step == i, tile, tiles), next_tile(walk, tile, c)
-    key = tiles * TILE + request // 2 % pieces * c.adjacent
+    key = tile_at(walk, step, c) * TILE + request // 2 % pieces * c.adjacent
     wanted = _wanted(reader, key, c.adjacent, c) & (step < walk.steps) & (thread % spacing == 0)
     at = place_of(p, s, b, reader.sequence, key, wanted, not c.early, c)
     count = tl.where(exists(p, b, at), tl.minimum(reader.high - key, c.adjacent), 0)

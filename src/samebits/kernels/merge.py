@@ -17,8 +17,8 @@ from samebits.kernels.softmax_state import LN_2, LOG2_E, empty, fold, in_parts, 
 
 # A stored state is its acc, then top and mass, padded to 16 bytes.
 STATE_EXTRA = tl.constexpr(4)
-# A merge folds this many lanes at a time, and skips those past the end.
-BUNCH = tl.constexpr(8)
+# The bits of a top of -inf and a mass of 0.
+NO_KEYS = tl.constexpr(0xFF800000)
 
 
 @triton.jit
@@ -33,13 +33,15 @@ def state_at(
 @triton.jit
 def store_state(at: tl.tensor, state: tl.tuple, live: tl.tensor, c: tl.constexpr) -> None:
     store_heads(at, 1, whole(state[2]), live, c.dv)
-    tl.store(at + c.dv, state[0], live)
-    tl.store(at + c.dv + 1, state[1], live)
+    top, mass = state[0].to(tl.uint32, bitcast=True), state[1].to(tl.uint32, bitcast=True)
+    tl.store((at + c.dv).to(tl.pointer_type(tl.uint64)), top.to(tl.uint64) | mass.to(tl.uint64) << 32, live)
 
 
 @triton.jit
 def load_state(at: tl.tensor, live: tl.tensor, parts: tl.constexpr, c: tl.constexpr) -> tl.tuple:
-    top, mass = tl.load(at + c.dv, live, float("-inf")), tl.load(at + c.dv + 1, live, 0.0)
+    both = tl.load((at + c.dv).to(tl.pointer_type(tl.uint64)), live, NO_KEYS)
+    top = both.to(tl.uint32).to(tl.float32, bitcast=True)
+    mass = (both >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
     return top, mass, in_parts(load_heads(at, 1, live, c.dv, 16 * parts), parts)
 
 
@@ -88,7 +90,7 @@ def finish(
 
 @triton.jit
 def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
-    """Fold the lanes of one token and `block_m` heads in order, with `run` states in flight at once."""
+    """Fold the lanes of one token and `block_m` heads in order, of which there are at most `run`."""
     b = unpack(sizes)
     pdl.release(c)
     if not c.early:
@@ -99,20 +101,20 @@ def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -
     head = tl.program_id(0) % blocks * c.block_m + tl.arange(0, c.block_m)
     token, live = owner.first + index + head * 0, (head < heads) & (index < owner.tokens)
     low, high = visible(owner, position_of(p, s, owner, owner.first + index, False, c), c)
+    used = tl.where(index < owner.tokens, tl.cdiv(high, TILE), 0)
+    at = state_at(p, b, token, tl.minimum(head, heads - 1), 0, c)
     if c.early:
         pdl.wait(c)
     ending = load_ending(p, s, head, live, c)
-    at = state_at(p, b, token, head, 0, c)
     total = empty(c.block_m, triton.next_power_of_2(c.dv))
-    for first in range(0, b.slots, c.run):
-        run: tl.tuple = ()
-        for i in tl.static_range(tl.constexpr(c.run)):
-            stored = live & in_lane(first + i, low, high, c)
-            run += (load_state(at + (first + i) * (c.dv + STATE_EXTRA), stored, 1, c),)
-        for part in tl.static_range(0, len(run), BUNCH):
-            if (first + part) * TILE < high:
-                for i in tl.static_range(part, part + BUNCH):
-                    total = fold(total, run[i])
+    states: tl.tuple = ()
+    for lane in tl.static_range(tl.constexpr(c.run)):
+        stored = (
+            lane < used if c.window is None and c.chunk is None else in_lane(lane, low, high, c) & (used > 0)
+        )
+        states += (load_state(at + lane * (c.dv + STATE_EXTRA), tl.broadcast_to(stored, [c.block_m]), 1, c),)
+    for lane in tl.static_range(len(states)):
+        total = fold(total, states[lane])
     finish(p, s, total, ending, token, head, live, owner.length < 0, c)
 
 

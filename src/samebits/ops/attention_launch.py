@@ -10,13 +10,15 @@ from samebits.attention_args import AttentionArgs
 from samebits.kernels.attention import AttentionConfig, attention_kernel
 from samebits.kernels.batch import Batch
 from samebits.kernels.key_lanes import TILE
-from samebits.kernels.merge import BUNCH, merge_kernel
+from samebits.kernels.merge import merge_kernel
 from samebits.ops import attention_rule
 from samebits.ops.attention_rule import FEW_ROWS, Pass, Problem
 from samebits.ops.cache import MAX_LENGTH, Turning, cache_fields, cache_strides, count_tiles
 from samebits.ops.checks import Meta
-from samebits.ops.launch import LATENCY_REGISTERS, Launch, Target, cdiv, next_power_of_2
+from samebits.ops.launch import Launch, Target, cdiv, next_power_of_2
 from samebits.reference.attention import Masking
+
+MERGE_FEW = 512
 
 
 class Options(NamedTuple):
@@ -105,12 +107,8 @@ def _count_blocks(m: AttentionArgs, batch: Batch, c: AttentionConfig) -> int:
 def _merge(m: AttentionArgs, batch: Batch, c: AttentionConfig, target: Target) -> Launch:
     """A few rows are spread over many threads, for latency. Many rows keep their loads 16 bytes wide."""
     width, heads = next_power_of_2(c.dv), c.kv_heads * c.group
-    few = batch.tokens * heads * width <= 256 * target.sms
-    rows, run = (
-        (1, min(max(next_power_of_2(batch.slots), BUNCH.value), 32))
-        if few
-        else (max(512 // width, 1), BUNCH.value)
-    )
+    few = batch.tokens * heads * width <= MERGE_FEW * target.sms
+    rows, run = 1 if few else max(512 // width, 1), max(next_power_of_2(batch.slots), 8)
     return Launch(
         merge_kernel,
         (count_tiles(m, batch, 1, 1) * cdiv(heads, rows),),
@@ -118,7 +116,7 @@ def _merge(m: AttentionArgs, batch: Batch, c: AttentionConfig, target: Target) -
         m.q.device,
         target,
         warps=min(max(rows * width // 32, 1), 4),
-        registers=LATENCY_REGISTERS if few else None,
+        registers=128,
     )
 
 

@@ -69,7 +69,7 @@ def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool
         block_m, warps = (128, 8) if max(p.d, p.dv) <= 128 and rows > 64 else (64, 4)
     few = block_m <= FEW_ROWS
     spare = 8192 + 2 * block_m * next_power_of_2(p.d) + (2 * p.tile_bytes if p.quantized and not few else 0)
-    stages = max(min(3, (target.shared_bytes - spare) // p.tile_bytes), 1)
+    stages = max(min(4 if block_m == 8 else 3, (target.shared_bytes - spare) // p.tile_bytes), 1)
 
     blocks = p.kv_heads * min(owners * cdiv(rows, block_m), p.tokens * p.group // block_m + owners)
     places = target.sms * (2 if few and p.d <= 256 else 1)
@@ -79,7 +79,7 @@ def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool
         splits = 0
     if scope == "token" and splits:
         stages = 1
-    return Pass(scope, block_m, splits, warps, stages, int(few and splits > 0), few)
+    return Pass(scope, block_m, splits, warps, stages, int(few and 0 < splits * blocks <= places), few)
 
 
 def choose(p: Problem, target: Target) -> list[Pass]:

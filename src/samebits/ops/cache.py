@@ -112,6 +112,8 @@ def check_cache(m: AttentionArgs, name: str, latent: bool, max_seq_len: int | No
             )
 
     capacity = min(_check_tables(m, sequences, latent), MAX_LENGTH)
+    if not m.k_cache.shape[0] or not m.v_cache.shape[0]:
+        capacity = 0
     if max_seq_len is not None:
         if max_seq_len < 0:
             raise ValueError(f"max_seq_len is {max_seq_len}; it must be at least 0")
