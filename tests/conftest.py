@@ -48,7 +48,7 @@ def _interpreter():
         routed_to(Target(80, 8, 166912)),
         mock.patch.object(Launch, "start", interpreter.start),
         # With few lanes, a sequence short enough to interpret comes round to each of them again.
-        mock.patch.object(attention_rule, "count_lanes", lambda *heads: 8),
+        mock.patch.object(attention_rule, "count_lanes", lambda problem: 8),
     ):
         yield
 

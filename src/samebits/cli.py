@@ -45,6 +45,9 @@ def generate(
     ] = None,
     dtype: Literal["bfloat16", "float16"] | None = None,
     quantize: Quantize = None,
+    kv_dtype: Annotated[
+        Literal["fp8", "int8"] | None, typer.Option(help="Store the cache in 8 bits.")
+    ] = None,
 ) -> None:
     """Answer prompts. Each is a user's message if the model has a chat template."""
     params = SamplingParams(
@@ -54,6 +57,7 @@ def generate(
         model,
         device,
         getattr(torch, dtype) if dtype else None,
+        kv_dtype=kv_dtype,
         quantize=quantize,
         max_batch=min(len(prompts), 256),
     )
@@ -83,7 +87,8 @@ def bench(
     suites: Annotated[
         list[str] | None,
         typer.Argument(
-            help="linear, linear-batch, linear-formats, linear-unseen, attention, routing, experts, or all."
+            help="linear, linear-batch, linear-formats, linear-unseen, attention, attention-prefill, "
+            "attention-sharing, merge, routing, experts, or all."
         ),
     ] = None,
     model: Annotated[

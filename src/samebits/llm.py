@@ -11,7 +11,9 @@ import torch
 
 from samebits.engine.engine import Engine
 from samebits.engine.request import Completion, Request, SamplingParams
+from samebits.models.cache import KV_DTYPES
 from samebits.numerics import fingerprint
+from samebits.ops.checks import need_choice
 from samebits.settings import check_size
 
 if TYPE_CHECKING:
@@ -43,9 +45,9 @@ def _is_message(message: Any) -> bool:
 class LLM:
     """A Hugging Face checkpoint, by Hub id or folder, whose results do not depend on how they are batched.
 
-    `quantize` is "fp8" or "fp8-weights". Up to `max_batch` prompts run at once, in a cache of
-    `cache_tokens` tokens that by default is sized from the free memory. On a GPU every kernel is compiled
-    here, and each decode step is one CUDA graph unless `graphs` is off.
+    `kv_dtype` is "fp8" or "int8", and `quantize` is "fp8" or "fp8-weights". Up to `max_batch` prompts run at
+    once, in a cache of `cache_tokens` tokens that by default is sized from the free memory. On a GPU every
+    kernel is compiled here, and each decode step is one CUDA graph unless `graphs` is off.
     """
 
     def __init__(
@@ -53,8 +55,9 @@ class LLM:
         model: "str | os.PathLike[str] | Checkpoint",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
-        *,
+        kv_dtype: str | None = None,
         quantize: str | None = None,
+        *,
         max_batch: int = 256,
         cache_tokens: int | None = None,
         graphs: bool = True,
@@ -65,19 +68,21 @@ class LLM:
         check_size("max_batch", max_batch)
         if cache_tokens is not None:
             check_size("cache_tokens", cache_tokens)
-        self.device = (
-            model.weights.embedding.device
-            if isinstance(model, checkpoint.Checkpoint)
-            else pick_device(device)
-        )
+        need_choice("kv_dtype", kv_dtype, (None, *KV_DTYPES))
+        if isinstance(model, checkpoint.Checkpoint):
+            if device or dtype or quantize:
+                raise ValueError("model is already loaded; device, dtype and quantize apply only as it loads")
+            device = model.weights.embedding.device
+        self.device = pick_device(device)
         # This refuses a device that the kernels cannot use, before any weights load.
         self.fingerprint = fingerprint(self.device)
         if not isinstance(model, checkpoint.Checkpoint):
             model = checkpoint.load(model, self.device, dtype, quantize)
         self.tokenizer: Any = model.tokenizer
         self.spec, self._stop_tokens = model.spec, model.stop_tokens
+        stored = KV_DTYPES[kv_dtype] if kv_dtype else model.weights.embedding.dtype
         with torch.inference_mode():
-            self.engine = Engine(model.spec, model.weights, max_batch, cache_tokens, graphs)
+            self.engine = Engine(model.spec, model.weights, max_batch, cache_tokens, graphs, stored)
 
     @property
     def context(self) -> int:

@@ -11,7 +11,7 @@ import triton
 
 import samebits as sb
 from samebits.bench.models import SHAPES
-from samebits.checkpoint import random_checkpoint
+from samebits.checkpoint import load, random_checkpoint
 from tests.support.checkpoints import TINY, save_tiny, their_logits
 from tests.support.prompts import mixed_params, random_prompts
 
@@ -51,9 +51,11 @@ def test_a_tight_cache_small_chunks_and_few_rows_change_no_bit(llm, folder, devi
 
 
 @pytest.mark.xdist_group("quantised")
-@pytest.mark.parametrize("quantize", ["fp8", "fp8-weights"])
-def test_a_quantised_model_keeps_the_contract(folder, device, quantize):
-    llm = sb.LLM(folder, device, quantize=quantize, max_batch=20)
+@pytest.mark.parametrize(
+    ("quantize", "kv_dtype"), [("fp8", None), ("fp8-weights", None), (None, "fp8"), (None, "int8")]
+)
+def test_a_quantised_model_keeps_the_contract(folder, device, quantize, kv_dtype):
+    llm = sb.LLM(folder, device, kv_dtype=kv_dtype, quantize=quantize, max_batch=20)
     prompts, params = random_prompts(20, VOCABULARY, 100), mixed_params(20, 12)
     together = llm.generate(prompts, params)
     assert together[:4] == [
@@ -63,6 +65,27 @@ def test_a_quantised_model_keeps_the_contract(folder, device, quantize):
     assert [s[-len(done.logprobs) :] for s, done in zip(scores, together, strict=True)] == [
         d.logprobs for d in together
     ]
+
+
+@pytest.mark.parametrize(("kv_dtype", "tolerance"), [("fp8", 0.1), ("int8", 0.03)])
+def test_an_8_bit_cache_is_small_and_close(llm, folder, device, kv_dtype, tolerance):
+    small, prompts = (
+        sb.LLM(folder, device, kv_dtype=kv_dtype, max_batch=32),
+        random_prompts(3, VOCABULARY, 200),
+    )
+    width = llm.spec.head_dim
+    assert small.engine.cache_bytes * 2 * width == llm.engine.cache_bytes * (width + 4)
+    got, want = (
+        torch.tensor([x for scores in model.score(prompts) for x in scores]) for model in (small, llm)
+    )
+    assert 0 < (got - want).square().mean().sqrt() < tolerance
+
+
+def test_bad_options_are_named(folder):
+    with pytest.raises(ValueError, match="kv_dtype is 'int4'"):
+        sb.LLM(folder, kv_dtype="int4")
+    with pytest.raises(ValueError, match="already loaded"):
+        sb.LLM(load(folder, torch.device("cpu")), quantize="fp8")
 
 
 def test_a_stop_token_ends_one_request_only(llm):
@@ -165,7 +188,7 @@ def test_threads_take_turns(llm):
 def test_no_compile_and_no_host_sync_after_start_up(tmp_path, graphs):
     """A geometry of its own, so that no other test has compiled its kernels."""
     llm = sb.LLM(
-        save_tiny(tmp_path, hidden_size=192 + 64 * graphs, max_position_embeddings=1024),
+        save_tiny(tmp_path, hidden_size=192 + 64 * graphs, max_position_embeddings=4096),
         "cuda",
         max_batch=40,
         graphs=graphs,
@@ -175,8 +198,14 @@ def test_no_compile_and_no_host_sync_after_start_up(tmp_path, graphs):
         triton.knobs.runtime.jit_cache_hook = lambda **about: compiles.append(about["repr"])
         torch.cuda.set_sync_debug_mode("error")
         try:
+            llm.engine.scheduler.chunk_tokens = 2048
             for count in (1, 2, 15, 16, 17, 40):
-                for prompts in ([[1] * (count * 16)], [[1]] * count, random_prompts(count, VOCABULARY, 600)):
+                for prompts in (
+                    [[1] * (count * 16)],
+                    [[1] * (2040 + count * 16), [2]],
+                    [[1]] * count,
+                    random_prompts(count, VOCABULARY, 600),
+                ):
                     assert len(llm.generate(prompts, mixed_params(len(prompts), 20))) == len(
                         llm.score(prompts)
                     )

@@ -10,6 +10,7 @@ from samebits.ops import linear_rule
 from samebits.ops.launch import Target
 from samebits.ops.linear_rule import MIN_COLUMNS, MIN_HEIGHT, Problem
 from tests.support.calls import CALLS
+from tests.support.descriptors import stray_descriptors
 from tests.support.offline import SHARED_BYTES, compiling_for
 from tests.support.weights import random_weight
 
@@ -25,6 +26,8 @@ def test_every_op(name, arch):
     assert kernels
     for kernel in kernels:
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (arch >= 90)
+        if "wgmma" in kernel.asm["ptx"]:
+            assert not stray_descriptors(kernel)
 
 
 @pytest.mark.parametrize("arch", SHARED_BYTES)

@@ -5,7 +5,8 @@ import torch
 
 import samebits as sb
 from samebits.checkpoint import load, random_checkpoint
-from samebits.models.decoder import PAGE_SIZE, Decoder, page_bytes
+from samebits.models.cache import PAGE_SIZE, page_bytes
+from samebits.models.decoder import Decoder
 from tests.support.checkpoints import CPU, TINY
 from tests.support.moe_checkpoints import (
     MIXTURES,
@@ -51,13 +52,20 @@ def test_float16(tmp_path, device):
 
 
 @pytest.mark.parametrize(
-    ("family", "form"), [*((family, None) for family in MIXTURES), ("qwen3_moe", "fp8"), ("gpt_oss", "mxfp4")]
+    ("family", "form"),
+    [
+        *((family, None) for family in MIXTURES),
+        ("qwen3_moe", "fp8"),
+        ("gpt_oss", "mxfp4"),
+        ("deepseek_v3", "int8 cache"),
+    ],
 )
 def test_same_bits_alone_batched_and_rescored(tmp_path, device, family, form):
     folder = save_mixture(tmp_path / "plain", family, eos_token_id=None)
     if form == "mxfp4":
         folder, form = save_mxfp4(folder, tmp_path / "mxfp4"), None
-    llm = sb.LLM(folder, device, quantize=form, max_batch=3, cache_tokens=256)
+    options = {"kv_dtype": "int8"} if form == "int8 cache" else {"quantize": form}
+    llm = sb.LLM(folder, device, **options, max_batch=3, cache_tokens=256)
     # The first sequence decodes across the end of a page and of Llama4's chunk.
     prompts = [list(range(28)), *random_prompts(3, TINY["vocab_size"], 50)]
     params = mixed_params(len(prompts), 8)
@@ -90,6 +98,6 @@ def test_distinct_layers(family, options, want):
 def test_the_latent_cache_holds_one_head_once():
     decoder = decoder_of("deepseek_v3")
     storages = {
-        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for c in decoder.caches for t in c
+        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for c in decoder.caches for t in c[:2]
     }
     assert sum(storages.values()) == page_bytes(decoder.spec, torch.bfloat16) == 2 * PAGE_SIZE * (64 + 16) * 2

@@ -14,7 +14,8 @@ SMALL = {
     "int8 beams": Features(cache=torch.int8, scales="head", beams=True, prefix=True, v_table=True),
     "latent": Features(
         heads=(2, 1),
-        d=48,
+        d=576,
+        dv=512,
         latent=True,
         page_size=None,
         queries=2,

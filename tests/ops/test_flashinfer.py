@@ -17,7 +17,7 @@ flashinfer = pytest.importorskip("flashinfer")
     [
         (Shape(5, 1000), 0.01),
         (Shape(2, 700, 8, drafts="tree"), 0.01),
-        # With this cache XQA rounds q and the softmax's weights to e4m3 as well.
+        # With this cache XQA does its dots in FP8 too.
         (Shape(5, 1000, fp8=True), 0.1),
     ],
 )

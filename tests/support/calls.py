@@ -4,6 +4,7 @@ import torch
 
 import samebits as sb
 from tests.support.caches import ints, lay_out, random_sequence
+from tests.support.scenes import Features, Scene
 from tests.support.weights import FP8, random_experts, random_norm, random_weight
 
 
@@ -46,6 +47,17 @@ def _attention(device, counts):
     rope = sb.Rope(table, "neox", random_norm(64, device), random_norm(64, device))
     inputs = [q, k, v, table, rope.q_norm.weight, rope.k_norm.weight, *layout.values()]
     return inputs, lambda: sb.attention(q, **layout, new_kv=(k, v), rope=rope, out_dtype=torch.float32)
+
+
+def _featured(device, **features):
+    call = Scene(Features(**features), [300], device).arguments()
+    tensors = [*call.get("shared_prefix", ()), *(x for x in call.values() if torch.is_tensor(x))]
+    return [x for x in tensors if x.is_contiguous()], lambda: sb.attention(**call, out_dtype=torch.float32)
+
+
+def _merge(device):
+    outs, lses = _random(device, 3, 4, 8, 64), torch.randn(3, 4, 8, device=device)
+    return [outs, lses], lambda: sb.merge_states(list(outs), list(lses))[0]
 
 
 def _sample(device):
@@ -92,6 +104,12 @@ CALLS = {
     "quantize": _quantize,
     "decode": lambda device: _attention(device, [1, 2]),
     "prefill": lambda device: _attention(device, [80, 7]),
+    "shared trees": lambda device: _featured(
+        device, cache=FP8, queries=12, tree=True, prefix=True, sinks=True, v_table=True
+    ),
+    "beams": lambda device: _featured(device, cache=torch.int8, scales="head", d=256, dv=256, beams=True),
+    "mla": lambda device: _featured(device, heads=(16, 1), d=576, dv=512, latent=True),
+    "merge": _merge,
     "sample": _sample,
     "topk": _topk,
     "route": _route,

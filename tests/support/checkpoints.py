@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from samebits.models.decoder import PAGE_SIZE, Batch, Decoder
+from samebits.models.cache import PAGE_SIZE
+from samebits.models.decoder import Batch, Decoder
 
 CPU = torch.device("cpu")
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]

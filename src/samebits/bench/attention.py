@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 
 from samebits.bench import flashinfer_attention as theirs
 from samebits.bench.attention_case import DRAFTS, AttentionCase, MergeCase, Shape
-from samebits.bench.measure import Call, measure, time_checked
+from samebits.bench.measure import TOLERANCE, Call, measure, time_checked
 from samebits.bench.report import Measurement
 
 DECODES = ((1, 1024), (1, 8192), (1, 65536), (8, 4096), (64, 4096))
@@ -28,7 +28,9 @@ def decode_suite(suite: str) -> Iterator[Measurement]:
             peers = _flashinfer(case, {"XQA": theirs.xqa} | ({} if fp8 else {"FA2": theirs.decode}))
             if not fp8:
                 peers["cuDNN"] = partial(case.sdpa, SDPBackend.CUDNN_ATTENTION)
-            usual = measure(suite, f"decode {batch} x {length}{', FP8 cache' * fp8}", case, peers, True)
+            label = f"decode {batch} x {length}{', FP8 cache' * fp8}"
+            # With an FP8 cache XQA errs by 3 to 4%, because it does its dots in FP8 too.
+            usual = measure(suite, label, case, peers, True, 0.1 if fp8 else TOLERANCE)
             yield usual
             early = time_checked(usual.case, case, partial(case.call, pdl="early"), case.expected())
             yield replace(usual, case=f"{usual.case}, early", time=early)

@@ -1,13 +1,11 @@
 """FlashInfer's attention kernels on a case's own tensors. Each function plans one, and returns its call."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from samebits.bench.attention_case import PAGE_SIZE, AttentionCase, MergeCase
-
-Call = Callable[[int], torch.Tensor]
+from samebits.bench.measure import Call
 
 
 def _scratch() -> torch.Tensor:

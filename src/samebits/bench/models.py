@@ -19,7 +19,7 @@ from samebits import checkpoint
 from samebits.bench.report import ABSENT, Measurement
 from samebits.engine.request import SamplingParams
 from samebits.llm import LLM
-from samebits.models.decoder import PAGE_SIZE, page_bytes
+from samebits.models.cache import PAGE_SIZE, page_bytes
 from samebits.models.spec import Projection, Spec, Weights
 from samebits.operands import Mxfp4Weight
 

@@ -11,7 +11,8 @@ from samebits.engine.pages import PagePool
 from samebits.engine.request import Request
 from samebits.engine.runner import SCORED_ROWS, Pending, Runner
 from samebits.engine.scheduler import Scheduler
-from samebits.models.decoder import PAGE_SIZE, Decoder, activation_bytes, page_bytes
+from samebits.models.cache import PAGE_SIZE, page_bytes
+from samebits.models.decoder import Decoder, activation_bytes
 from samebits.models.spec import Spec, Weights
 from samebits.ops.launch import cdiv
 
@@ -23,16 +24,15 @@ STEP_BYTES = 2 << 30
 GPU_CACHE_SHARE, CPU_CACHE_BYTES = 0.8, 4 << 30
 
 
-def _affordable_pages(spec: Spec, embedding: torch.Tensor) -> int:
-    size = page_bytes(spec, embedding.dtype)
-    if not embedding.is_cuda:
+def _affordable_pages(spec: Spec, size: int, device: torch.device) -> int:
+    if device.type != "cuda":
         return CPU_CACHE_BYTES // size
     torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(embedding.device)
+    free, _ = torch.cuda.mem_get_info(device)
     pages = int((free - max(STEP_BYTES, 2 * _prefill_bytes(spec))) * GPU_CACHE_SHARE) // size
     if pages < 1:
         raise ValueError(
-            f"{embedding.device} has {free >> 20} MiB free after the weights, too little for a cache; "
+            f"{device} has {free >> 20} MiB free after the weights, too little for a cache; "
             'free some memory, pass quantize="fp8", or set cache_tokens'
         )
     return pages
@@ -45,18 +45,25 @@ def _prefill_bytes(spec: Spec) -> int:
 
 class Engine:
     def __init__(
-        self, spec: Spec, weights: Weights, max_batch: int, cache_tokens: int | None, graphs: bool
+        self,
+        spec: Spec,
+        weights: Weights,
+        max_batch: int,
+        cache_tokens: int | None,
+        graphs: bool,
+        kv_dtype: torch.dtype,
     ) -> None:
-        on_gpu = weights.embedding.is_cuda
+        on_gpu, size = weights.embedding.is_cuda, page_bytes(spec, kv_dtype)
         if cache_tokens is None:
-            pages = min(_affordable_pages(spec, weights.embedding), max_batch * cdiv(spec.context, PAGE_SIZE))
+            affordable = _affordable_pages(spec, size, weights.embedding.device)
+            pages = min(affordable, max_batch * cdiv(spec.context, PAGE_SIZE))
         else:
             pages = cdiv(cache_tokens, PAGE_SIZE)
         self.context = min(spec.context, pages * PAGE_SIZE)
-        self.cache_bytes = pages * page_bytes(spec, weights.embedding.dtype)
+        self.cache_bytes = pages * size
         chunk = GPU_CHUNK if on_gpu else CPU_CHUNK
         self.scheduler = Scheduler(PagePool(pages, PAGE_SIZE), max_batch, chunk)
-        decoder = Decoder(spec, weights, pages, self.context)
+        decoder = Decoder(spec, weights, pages, self.context, kv_dtype)
         self.runner = Runner(decoder, max_batch, chunk, cdiv(self.context, PAGE_SIZE), graphs)
         self._stream = torch.cuda.Stream(decoder.device) if on_gpu else None
         if self._stream is not None:

@@ -1,7 +1,7 @@
 """Sending steps to the device. Nothing here waits for it, except collecting a step's results."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 
 import torch
 
@@ -10,6 +10,7 @@ from samebits.engine.request import Request
 from samebits.engine.rows import Rows, upload
 from samebits.engine.scheduler import Chunk, Result
 from samebits.models.decoder import PDL, Batch, Decoder
+from samebits.ops.attention_rule import SHORT_CONTEXT
 from samebits.ops.launch import compile_ahead
 from samebits.ops.sample import logprobs
 
@@ -70,7 +71,7 @@ class Runner:
         rows = Rows.of(requests, [chunk.end for chunk in chunks], self._width, self.device)
         starts = [0, *accumulate(end - start for _, start, end in chunks)]
         tokens = [token for request, start, end in chunks for token in request.prompt[start:end]]
-        hidden = self._read(tokens, starts, rows)
+        hidden = self._read(tokens, starts, rows, max(chunk.end for chunk in chunks) <= SHORT_CONTEXT)
 
         steps = [self._score(hidden, chunks, starts)] if any(not r.budget for r in requests) else []
         ready = [i for i, (request, _, end) in enumerate(chunks) if end == len(request.prompt)]
@@ -96,16 +97,19 @@ class Runner:
     def _advance(self, size: int) -> None:
         """The whole decode step. It reads and writes only the first `size` rows, so it can be a graph."""
         rows = Rows(self._rows.words[:size])
-        lengths = rows.field("length").add_(rows.field("live"))
-        hidden = self.decoder.forward(rows.field("token"), Batch(lengths, rows.page_table))
-        rows.sample(self.decoder.logits(hidden))
+        rows.field("length").add_(rows.field("live"))
+        rows.sample(self.decoder.logits(self._step(rows)))
         self._outcomes[:size] = rows.outcomes
 
+    def _step(self, rows: Rows, layers: list[int] | None = None) -> torch.Tensor:
+        return self.decoder.forward(rows.field("token"), Batch(rows.field("length"), rows.page_table), layers)
+
     def _read(
-        self, tokens: list[int], starts: list[int], rows: Rows, layers: list[int] | None = None
+        self, tokens: list[int], starts: list[int], rows: Rows, short: bool, layers: list[int] | None = None
     ) -> torch.Tensor:
-        # One bound on the queries, however few they are, keeps every prefill on the same attention kernel.
-        batch = Batch(rows.field("length"), rows.page_table, upload(starts, self.device), self._chunk_tokens)
+        # One bound on the queries, however few they are, keeps prefills off the kernels for few rows.
+        bounds = self._chunk_tokens, SHORT_CONTEXT if short else None
+        batch = Batch(rows.field("length"), rows.page_table, upload(starts, self.device), *bounds)
         return self.decoder.forward(upload(tokens, self.device), batch, layers)
 
     def _score(self, hidden: torch.Tensor, chunks: list[Chunk], starts: list[int]) -> Pending:
@@ -158,12 +162,9 @@ class Runner:
         one = Rows(self._padding)
         with compile_ahead(self.device):
             for size in self._sizes:
-                rows = Rows(self._rows.words[:size].clone())
-                self.decoder.forward(
-                    rows.field("token"), Batch(rows.field("length"), rows.page_table), layers
-                )
-            for size in graphs.batch_sizes(self._chunk_tokens):
-                hidden = self._read([0] * size, [0, size], one, layers)
+                self._step(Rows(self._rows.words[:size]), layers)
+            for size, short in product(graphs.batch_sizes(self._chunk_tokens), (False, True)):
+                hidden = self._read([0] * size, [0, size], one, short, layers)
             for size in graphs.batch_sizes(max(max_batch, SCORED_ROWS)):
                 self._logprobs(hidden, [0] * size, [0] * size, [0.0] * size)
             Rows(self._padding.clone()).sample(self.decoder.logits(hidden[:1]))

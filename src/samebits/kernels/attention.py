@@ -59,6 +59,7 @@ class AttentionConfig(CacheConfig):
     threads: int
     keys_as_rows: bool  # transpose the dots, putting the few queries on the side that can be 8 wide
     prefetch: int  # tiles
+    x: int
     early: bool  # all but q and the new tokens may be read ahead of the PDL wait
 
 
@@ -183,21 +184,29 @@ def _take_in(
 @triton.jit
 def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
     b = unpack(sizes)
-    pdl.release(c)
-    if c.prefetch and not c.early:
-        # What is read here may be stale: it is only a hint.
-        _, reader, _, walk = _plan(p, s, b, True, c)
-        prefetch_tiles(p, s, b, reader, walk, c)
-    if not c.early:
+    # A later pass starts once the first is past its wait, and needs nothing from it but the states.
+    early: tl.constexpr = c.early or c.resumes
+    if c.x & 1 == 0:
+        pdl.release(c)
+    if not early:
+        if c.prefetch:
+            # What is read here may be stale: it is only a hint.
+            _, reader, _, walk = _plan(p, s, b, True, c)
+            prefetch_tiles(p, s, b, reader, walk, True, c)
         pdl.wait(c)
+        if c.x & 1:
+            pdl.release(c)
     rows, reader, owner, walk = _plan(p, s, b, False, c)
     ahead = look_ahead(p, s, b, reader, walk, 0, c)
     least: tl.constexpr = MIN_PART * c.parts
     turning = load_turning(p, s, rows.position, rows.live, p.q_weight, s.q_weight, least, c)
-    if c.early:
+    if early:
         if c.prefetch:
-            prefetch_tiles(p, s, b, reader, walk, c)
-        pdl.wait(c)
+            prefetch_tiles(p, s, b, reader, walk, False, c)
+        if not c.resumes:
+            pdl.wait(c)
+        if c.x & 1:
+            pdl.release(c)
 
     starts = head_start(p.q, s.q, rows.token, rows.head)
     if c.reads_once:
@@ -206,14 +215,16 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
     else:
         pieces = load_unturned(starts, s.q[2], rows.live, least, c)
     factor = _score_factor(p, s, rows, c)
-    if reader.idle:
-        return
     if c.appends:
-        _append(p, s, b, owner, reader, walk, c)
-    if c.stores:
-        if walk.steps == 0:
-            return
+        if not reader.idle:
+            _append(p, s, b, owner, reader, walk, c)
+    if reader.idle | (walk.steps == 0 if c.stores else False):
+        if c.resumes:
+            pdl.wait(c)
+        return
     q, factor = _query_parts(p, pieces if c.reads_once else (turn(pieces, turning, c.q_eps, c),), factor, c)
+    if c.resumes:
+        pdl.wait(c)
 
     state = empty(c.block_m, max(triton.next_power_of_2(c.dv), least), c.parts)
     total, broken = state, reader.broken

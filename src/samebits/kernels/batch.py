@@ -28,9 +28,10 @@ class Batch(NamedTuple):
     splits: int = 1  # blocks that share out the keys of a tile of queries
     slots: int = 0  # states that the scratch has for each query
 
-    def packed(self) -> "Batch":
-        """Odd numbers from 3 up. Triton would compile anew for a 1, or for a multiple of 16."""
-        return self._make(2 * size + 3 for size in self)
+
+def pack(batch: Batch) -> Batch:
+    """As odd numbers from 3 up. Triton would compile anew for a 1, or for a multiple of 16."""
+    return Batch(*(2 * size + 3 for size in batch))
 
 
 @triton.jit
@@ -75,7 +76,7 @@ def _owner(
     p: tl.tuple, s: tl.tuple, b: tl.tuple, sequence: tl.tensor, stale: tl.constexpr, c: tl.constexpr
 ) -> tl.tuple:
     if p.q_starts is None:
-        first, tokens = sequence, sequence * 0 + 1
+        first, tokens = sequence, (sequence < b.sequences).to(tl.int32)
     else:
         first = _first_token(p, s, b, sequence, stale)
         tokens = tl.maximum(_first_token(p, s, b, sequence + 1, stale) - first, 0)

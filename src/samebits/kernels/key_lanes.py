@@ -36,7 +36,7 @@ def plan_walk(b: tl.tuple, first: tl.tensor, last: tl.tensor, c: tl.constexpr) -
     tiles = tl.maximum(last - first, 0)
     rounds, rest = tiles // c.lanes, tiles % c.lanes
     if c.stores:
-        split = tl.program_id(1)
+        split = tl.program_id(0) // c.kv_heads
         longer = _divide(rest - split + b.splits - 1, b.splits)
         steps = rounds * _divide(c.lanes - split + b.splits - 1, b.splits) + longer
         return Walk(first, last, split, b.splits, longer, steps, tiles * 0)

@@ -1,6 +1,6 @@
 """Reading a tile of keys and values, with their scales.
 
-A tile is a tuple of parts, which the dots take in turn. A latent key is its value and then the rest.
+A tile is a tuple of parts, which the dots take in turn. MLA's key is its value and then the rest.
 An 8-bit cache is read as 16-bit pairs, which the hardware can transpose, and so each piece is two FP16 parts:
 its even columns, then its odd ones.
 """
@@ -196,7 +196,13 @@ def load_tile(
 
 @triton.jit
 def prefetch_tiles(
-    p: tl.tuple, s: tl.tuple, b: tl.tuple, reader: tl.tuple, walk: tl.tuple, c: tl.constexpr
+    p: tl.tuple,
+    s: tl.tuple,
+    b: tl.tuple,
+    reader: tl.tuple,
+    walk: tl.tuple,
+    stale: tl.constexpr,
+    c: tl.constexpr,
 ) -> None:
     """Ask L2 for a walk's first tiles, in pieces of keys that lie side by side."""
     pieces: tl.constexpr = TILE // c.adjacent
@@ -207,7 +213,7 @@ def prefetch_tiles(
     step, is_key = request // 2 // pieces, request % 2 == 0
     key = tile_at(walk, step, c) * TILE + request // 2 % pieces * c.adjacent
     wanted = _wanted(reader, key, c.adjacent, c) & (step < walk.steps) & (thread % spacing == 0)
-    at = place_of(p, s, b, reader.sequence, key, wanted, not c.early, c)
+    at = place_of(p, s, b, reader.sequence, key, wanted, stale, c)
     count = tl.where(exists(p, b, at), tl.minimum(reader.high - key, c.adjacent), 0)
     keys = slot(p.k_cache, s.k_cache, at.page, key, reader.head, c)
     values = slot(p.v_cache, s.v_cache, at.v_page, key, reader.head, c)

@@ -9,7 +9,7 @@ import triton.language as tl
 from samebits.attention_args import AttentionArgs
 from samebits.kernels import pdl
 from samebits.kernels.batch import Batch, locate, position_of, unpack
-from samebits.kernels.cache import head_start, load_heads, store_heads
+from samebits.kernels.cache import head_start, head_tile, load_heads, store_heads
 from samebits.kernels.formats import narrow, read_scale, unscale
 from samebits.kernels.key_lanes import TILE, in_lane
 from samebits.kernels.query_tiles import visible
@@ -32,9 +32,15 @@ def state_at(
 
 @triton.jit
 def store_state(at: tl.tensor, state: tl.tuple, live: tl.tensor, c: tl.constexpr) -> None:
-    store_heads(at, 1, whole(state[2]), live, c.dv)
+    pointers, mask = head_tile(at, 1, live, c.dv, state[2][0].shape[1] * len(state[2]))
+    tl.store(pointers, whole(state[2]), mask, eviction_policy="evict_last")
     top, mass = state[0].to(tl.uint32, bitcast=True), state[1].to(tl.uint32, bitcast=True)
-    tl.store((at + c.dv).to(tl.pointer_type(tl.uint64)), top.to(tl.uint64) | mass.to(tl.uint64) << 32, live)
+    tl.store(
+        (at + c.dv).to(tl.pointer_type(tl.uint64)),
+        top.to(tl.uint64) | mass.to(tl.uint64) << 32,
+        live,
+        eviction_policy="evict_last",
+    )
 
 
 @triton.jit
@@ -92,8 +98,9 @@ def finish(
 def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
     """Fold the lanes of one token and `block_m` heads in order, of which there are at most `run`."""
     b = unpack(sizes)
-    pdl.release(c)
-    if not c.early:
+    if c.x & 2 == 0:
+        pdl.release(c)
+    if not (c.early or c.x & 1):
         pdl.wait(c)
     heads: tl.constexpr = c.kv_heads * c.group
     blocks: tl.constexpr = triton.cdiv(heads, c.block_m)
@@ -103,8 +110,10 @@ def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -
     low, high = visible(owner, position_of(p, s, owner, owner.first + index, False, c), c)
     used = tl.where(index < owner.tokens, tl.cdiv(high, TILE), 0)
     at = state_at(p, b, token, tl.minimum(head, heads - 1), 0, c)
-    if c.early:
+    if c.early or c.x & 1:
         pdl.wait(c)
+    if c.x & 2:
+        pdl.release(c)
     ending = load_ending(p, s, head, live, c)
     total = empty(c.block_m, triton.next_power_of_2(c.dv))
     states: tl.tuple = ()

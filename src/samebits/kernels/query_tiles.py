@@ -92,11 +92,11 @@ def _hull(low: tl.tensor, high: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, 
 
 @triton.jit
 def query_tile(p: tl.tuple, s: tl.tuple, b: tl.tuple, stale: tl.constexpr, c: tl.constexpr) -> tl.tuple:
-    """This block's `Rows` and `Reader`, and the rows' owner."""
-    kv_head, tile = tl.program_id(0) % c.kv_heads, tl.program_id(0) // c.kv_heads
+    """This block's `Rows` and `Reader`, and the rows' owner. Axes 1 and 2 of the grid count tiles."""
+    kv_head, tile = tl.program_id(0) % c.kv_heads, tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
     if not c.stores:
         # A sequence's last queries have the most keys, so they go first.
-        tile = tl.num_programs(0) // c.kv_heads - 1 - tile
+        tile = tl.num_programs(2) * tl.num_programs(1) - 1 - tile
     lane = tl.arange(0, c.block_m)
     shared, broken = 0, tl.full([], False, tl.int1)
     if c.scope == "group":

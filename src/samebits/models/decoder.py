@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samebits.models.cache import new_cache
 from samebits.models.spec import Experts, LatentWeights, Layer, Projection, Spec, Weights
 from samebits.operands import Norm, Rope, Temperature
 from samebits.ops.attention import attention
@@ -13,7 +14,6 @@ from samebits.ops.linear import linear
 from samebits.ops.routing import route
 from samebits.ops.rows import rms_norm
 
-PAGE_SIZE = 32
 # No kernel of a step writes a weight, a length or the page table, so all of them may load early.
 PDL = "early"
 
@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     page_table: torch.Tensor
     q_starts: torch.Tensor | None = None
     max_q_len: int | None = None
+    max_seq_len: int | None = None
 
     def positions(self, tokens: int) -> torch.Tensor:
         """Each token's place in its sequence."""
@@ -33,20 +34,6 @@ class Batch(NamedTuple):
         rows = torch.arange(tokens, dtype=torch.int32, device=self.q_starts.device)
         ends = self.q_starts[1:]
         return rows + (self.seq_lens - ends).index_select(0, torch.searchsorted(ends, rows, right=True))
-
-
-def page_bytes(spec: Spec, dtype: torch.dtype) -> int:
-    """What one page takes over all layers."""
-    copies = 1 if spec.latent else 2
-    return len(spec.layers) * copies * spec.kv_heads * PAGE_SIZE * spec.head_dim * dtype.itemsize
-
-
-def _new_cache(spec: Spec, pages: int, like: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """One layer's keys and values. A latent cache's values are the first columns of its keys."""
-    if spec.latent:
-        keys = like.new_empty(pages, PAGE_SIZE, 1, spec.head_dim)
-        return keys, keys[..., : spec.latent.rank]
-    return like.new_empty(2, pages, spec.kv_heads, PAGE_SIZE, spec.head_dim).transpose(2, 3).unbind()
 
 
 def activation_bytes(spec: Spec) -> int:
@@ -69,10 +56,13 @@ def _project(x: torch.Tensor, projection: Projection, **fused: Any) -> torch.Ten
 class Decoder:
     """A model's weights, with a cache of `pages` pages for sequences of up to `context` tokens."""
 
-    def __init__(self, spec: Spec, weights: Weights, pages: int, context: int) -> None:
+    def __init__(
+        self, spec: Spec, weights: Weights, pages: int, context: int, kv_dtype: torch.dtype | None = None
+    ) -> None:
         self.spec, self.weights = spec, weights
         self.device = weights.embedding.device
-        self.caches = [_new_cache(spec, pages, weights.embedding) for _ in weights.layers]
+        kv_dtype = kv_dtype or weights.embedding.dtype
+        self.caches = [new_cache(spec, pages, kv_dtype, self.device) for _ in weights.layers]
         frequencies = torch.tensor(spec.rope_frequencies, device=self.device)
         table = Rope.make_table(frequencies, context, spec.rope_factor)
         start = spec.latent.rank if spec.latent else 0
@@ -114,11 +104,9 @@ class Decoder:
             q, k, v = heads.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], 1)
         return attention(
             q,
-            *self.caches[index],
-            batch.seq_lens,
-            page_table=batch.page_table,
-            q_starts=batch.q_starts,
-            max_q_len=batch.max_q_len,
+            **self.caches[index]._asdict(),
+            return_lse=False,
+            **batch._asdict(),
             scale=spec.attention_scale,
             window=kind.window,
             chunk=kind.chunk,

@@ -7,6 +7,7 @@ import torch
 
 from samebits.attention_args import AttentionArgs
 from samebits.kernels.append import AppendConfig, append_kernel
+from samebits.kernels.batch import pack
 from samebits.operands import HALVES, Rope, Scale
 from samebits.ops import launch
 from samebits.ops.cache import (
@@ -86,5 +87,5 @@ def _plan(key: tuple[Any, ...], latent: bool, turning: Turning, pdl: str) -> _Pl
     fields = cache_fields(m, latent, turning, target.overlaps(pdl))
     config = AppendConfig(**fields, q_heads=q_heads, block_h=block_h)
     grid = (count_tiles(m, batch, 1, 1), cdiv(kv_heads, block_h) + cdiv(q_heads, block_h))
-    constants = (cache_strides(m._replace(out=out)), batch.packed(), config)
+    constants = (cache_strides(m._replace(out=out)), pack(batch), config)
     return _Plan(out, Launch(append_kernel, grid, constants, device, target))

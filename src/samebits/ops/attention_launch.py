@@ -8,17 +8,19 @@ import torch
 
 from samebits.attention_args import AttentionArgs
 from samebits.kernels.attention import AttentionConfig, attention_kernel
-from samebits.kernels.batch import Batch
+from samebits.kernels.batch import Batch, pack
 from samebits.kernels.key_lanes import TILE
 from samebits.kernels.merge import merge_kernel
 from samebits.ops import attention_rule
-from samebits.ops.attention_rule import FEW_ROWS, Pass, Problem
+from samebits.ops.attention_rule import Pass, Problem
 from samebits.ops.cache import MAX_LENGTH, Turning, cache_fields, cache_strides, count_tiles
 from samebits.ops.checks import Meta
 from samebits.ops.launch import Launch, Target, cdiv, next_power_of_2
 from samebits.reference.attention import Masking
 
-MERGE_FEW = 512
+MAX_GRID_HEIGHT = 65535
+# A sequence with up to this many rows appends its new tokens in the attention kernel.
+FUSED_ROWS = 32
 
 
 class Options(NamedTuple):
@@ -32,11 +34,6 @@ class Options(NamedTuple):
     max_q_len: int | None
     turning: Turning
     pdl: str
-
-
-def _reads_once(m: AttentionArgs, o: Options) -> bool:
-    dv = m.v_cache.shape[3]
-    return o.latent and dv == next_power_of_2(dv)
 
 
 def _problem(m: AttentionArgs, batch: Batch, o: Options) -> Problem:
@@ -54,8 +51,7 @@ def _problem(m: AttentionArgs, batch: Batch, o: Options) -> Problem:
         group=m.q.shape[1] // kv_heads,
         d=d,
         dv=dv,
-        tile_bytes=TILE.value * size * (next_power_of_2(d - dv * _reads_once(m, o)) + next_power_of_2(dv)),
-        quantized=size == 1,
+        itemsize=size,
     )
 
 
@@ -70,15 +66,15 @@ def _config(
     return AttentionConfig(
         **fields,
         group=p.group,
-        lanes=attention_rule.count_lanes(p.kv_heads, p.d),
+        lanes=attention_rule.count_lanes(p),
         scale=float(p.d**-0.5 if scale is None else scale),
         softcap=softcap and float(softcap),
         causal=causal,
         window=window and min(window, MAX_LENGTH),
         chunk=chunk and min(chunk, MAX_LENGTH),
-        parts=2 if p.quantized else 1,
+        parts=2 // p.itemsize,
         paired=dense and not any(n % 2 for cache in caches for n in (*cache.strides[:3], cache.misalignment)),
-        reads_once=_reads_once(m, o),
+        reads_once=p.wide,
         k_step=m.k_cache.strides[1],
         v_step=m.v_cache.strides[1],
         run=1 if step.scope == "token" or m.beam_indices is not None else run,
@@ -92,27 +88,32 @@ def _config(
         threads=32 * step.warps,
         keys_as_rows=step.keys_as_rows,
         prefetch=step.prefetch if pdl and dense and m.beam_indices is None else 0,
+        x=passes[-1].x | (len(passes) > 1),
         early=o.pdl == "early",
     )
 
 
-def _count_blocks(m: AttentionArgs, batch: Batch, c: AttentionConfig) -> int:
+def _grid(m: AttentionArgs, batch: Batch, splits: int, c: AttentionConfig) -> tuple[int, int, int]:
+    """Tiles go on the slow axes, so that a spare one never starts ahead of a share of a full one."""
     if c.scope == "token":
-        return c.kv_heads * count_tiles(m, batch, 1, 1) * cdiv(c.group, c.block_m)
-    if c.scope == "group":
-        return c.kv_heads * (batch.tokens * c.group // c.block_m + batch.groups + 2)
-    return c.kv_heads * count_tiles(m, batch, c.block_m, c.group)
+        tiles = count_tiles(m, batch, 1, 1) * cdiv(c.group, c.block_m)
+    elif c.scope == "group":
+        tiles = batch.tokens * c.group // c.block_m + batch.groups + 2
+    else:
+        tiles = count_tiles(m, batch, c.block_m, c.group)
+    layers = cdiv(tiles, MAX_GRID_HEIGHT)
+    return c.kv_heads * splits, cdiv(tiles, layers), layers
 
 
 def _merge(m: AttentionArgs, batch: Batch, c: AttentionConfig, target: Target) -> Launch:
     """A few rows are spread over many threads, for latency. Many rows keep their loads 16 bytes wide."""
     width, heads = next_power_of_2(c.dv), c.kv_heads * c.group
-    few = batch.tokens * heads * width <= MERGE_FEW * target.sms
+    few = batch.tokens * heads * width <= 512 * target.sms
     rows, run = 1 if few else max(512 // width, 1), max(next_power_of_2(batch.slots), 8)
     return Launch(
         merge_kernel,
         (count_tiles(m, batch, 1, 1) * cdiv(heads, rows),),
-        (cache_strides(m), batch.packed(), replace(c, block_m=rows, run=run)),
+        (cache_strides(m), pack(batch), replace(c, block_m=rows, run=run)),
         m.q.device,
         target,
         warps=min(max(rows * width // 32, 1), 4),
@@ -126,7 +127,7 @@ def plan_launches(
     """The scratch and the launches, or None if the new tokens are to be appended by a kernel of their own."""
     p = _problem(m, batch, o)
     # A beam may read another's new token, which one launch could not wait for.
-    if m.k is not None and (p.longest * p.group > FEW_ROWS or o.latent or m.beam_indices is not None):
+    if m.k is not None and (p.longest * p.group > FUSED_ROWS or p.wide or m.beam_indices is not None):
         return None
     passes = attention_rule.choose(p, target)
     batch = batch._replace(slots=attention_rule.count_slots(p))
@@ -135,8 +136,8 @@ def plan_launches(
     for index, step in enumerate(passes):
         c, splits = _config(m, p, o, passes, index, target.overlaps(o.pdl)), step.splits or 1
         grid, constants = (
-            (_count_blocks(m, batch, c), splits),
-            (strides, batch._replace(splits=splits).packed(), c),
+            _grid(m, batch, splits, c),
+            (strides, pack(batch._replace(splits=splits)), c),
         )
         launches.append(
             Launch(

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from samebits.kernels.key_lanes import TILE
 from samebits.kernels.merge import STATE_EXTRA
+from samebits.ops.cache import MAX_HEAD_SIZE
 from samebits.ops.launch import Target, cdiv, next_power_of_2
 
 MAX_SCRATCH_BYTES = 256 << 20
 # Sharing keys between sequences or drafts saves so much that it may take more.
 MAX_SHARING_BYTES = 1 << 30
 # Up to this many rows, a tile's queries go on the narrow side of the dots.
-FEW_ROWS = 32
+FEW_ROWS = 16
 # With more rows, a merge is worth its launch only for contexts longer than this.
 SHORT_CONTEXT = 2048
 
@@ -30,8 +31,20 @@ class Problem(NamedTuple):
     group: int
     d: int
     dv: int
-    tile_bytes: int  # of keys and values, as loaded
-    quantized: bool
+    itemsize: int  # of the cache
+
+    @property
+    def wide(self) -> bool:
+        """MLA's head, which is read once as key and value."""
+        return self.d > MAX_HEAD_SIZE
+
+    @property
+    def tile_bytes(self) -> int:
+        return (
+            TILE.value
+            * self.itemsize
+            * (self.d if self.wide else next_power_of_2(self.d) + next_power_of_2(self.dv))
+        )
 
 
 class Pass(NamedTuple):
@@ -43,43 +56,67 @@ class Pass(NamedTuple):
     prefetch: int  # tiles that a block asks L2 for ahead of the wait
     keys_as_rows: bool
     registers: int | None = None
+    x: int = 0
 
 
-def count_lanes(kv_heads: int, d: int) -> int:
-    """Enough for one sequence to fill the GPU. A wide latent head is shared out by its queries instead."""
-    return 16 if d > 256 else min(max(256 // next_power_of_2(kv_heads), 8), 64)
+def count_lanes(p: Problem) -> int:
+    """Enough for one sequence to reach the bandwidth, which takes two blocks an SM with an 8-bit cache."""
+    return 16 if p.wide else min(max(256 // p.itemsize // next_power_of_2(p.kv_heads), 8), 64)
 
 
 def count_slots(p: Problem) -> int:
     """The lanes that a query can reach."""
-    return max(min(count_lanes(p.kv_heads, p.d), cdiv(p.capacity, TILE.value)), 1)
+    return max(min(count_lanes(p), cdiv(p.capacity, TILE.value)), 1)
 
 
 def scratch_bytes(p: Problem) -> int:
     return 4 * p.tokens * p.kv_heads * p.group * count_slots(p) * (p.dv + STATE_EXTRA.value)
 
 
+def _height(p: Problem, scope: str, rows: int, keys: int, target: Target) -> int:
+    if p.wide:
+        # Any taller, and Hopper would use dots that ptxas 12.8 miscompiles where two read one tile.
+        return 32 if p.tokens * p.group >= 1024 and target.shared_bytes > 200_000 else 16
+    if scope == "group" and keys <= SHORT_CONTEXT and p.tokens * p.group * p.kv_heads <= 32 * target.sms:
+        return FEW_ROWS
+    return 64 if rows > FEW_ROWS else max(next_power_of_2(rows), 8)
+
+
+def _stages(p: Problem, height: int, target: Target) -> int:
+    """As deep as lets two blocks share an SM. If more fitted, those that start early would crowd some SMs."""
+    spare = (
+        4096
+        + 2 * height * next_power_of_2(p.d)
+        + 2 * p.tile_bytes * (p.itemsize == 1 and (height == 64 or p.wide))
+    )
+    fitting = (target.shared_bytes - spare) // p.tile_bytes
+    buffers = min(max(3 * 32768 // p.tile_bytes, 2), 3 if height == 64 else 5, fitting)
+    # Only Hopper's dots on shared memory hold a buffer for every stage.
+    return max(buffers + (height == 8 or p.wide or (p.itemsize == 1 and height < 64)), 1)
+
+
 def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool, target: Target) -> Pass:
     """The pass for `owners` of up to `rows` rows, which read up to `keys` keys."""
-    if p.d > 256:
-        block_m, warps = (32, 8) if p.tokens * p.group >= 1024 and target.shared_bytes > 200_000 else (16, 4)
-    elif rows <= FEW_ROWS:
-        block_m, warps = max(next_power_of_2(rows), 8), 4
-    else:
-        block_m, warps = (128, 8) if max(p.d, p.dv) <= 128 and rows > 64 else (64, 4)
-    few = block_m <= FEW_ROWS
-    spare = 8192 + 2 * block_m * next_power_of_2(p.d) + (2 * p.tile_bytes if p.quantized and not few else 0)
-    stages = max(min(4 if block_m == 8 else 3, (target.shared_bytes - spare) // p.tile_bytes), 1)
-
-    blocks = p.kv_heads * min(owners * cdiv(rows, block_m), p.tokens * p.group // block_m + owners)
-    places = target.sms * (2 if few and p.d <= 256 else 1)
+    height = _height(p, scope, rows, keys, target)
+    few = height <= FEW_ROWS and not p.wide
+    blocks = p.kv_heads * min(
+        owners * cdiv(rows, height), p.tokens * p.group // height + owners, p.tokens * cdiv(p.group, height)
+    )
+    places = target.sms * (1 if p.wide else 2)
     splits = max(min(places // max(blocks, 1), count_slots(p), cdiv(keys, TILE.value)), 1)
-    worthwhile = blocks < 0.75 * places if few else splits > 1 and keys > SHORT_CONTEXT
-    if last and not (worthwhile and scratch_bytes(p) <= MAX_SCRATCH_BYTES):
+    if height == 64:
+        worthwhile = keys > SHORT_CONTEXT
+    else:
+        worthwhile = p.wide or blocks * p.tile_bytes < 30_000 * target.sms
+    if last and not (splits > 1 and worthwhile and scratch_bytes(p) <= MAX_SCRATCH_BYTES):
         splits = 0
-    if scope == "token" and splits:
-        stages = 1
-    return Pass(scope, block_m, splits, warps, stages, int(few and 0 < splits * blocks <= places), few)
+
+    stages, registers = _stages(p, height, target), None
+    if not last and few and (scope == "token" or blocks > places):
+        # These blocks have a tile or two each, so it is their number on an SM that counts.
+        stages, registers = min(stages, 2), 128 if height == 8 and p.tile_bytes <= 32768 else None
+    prefetch = int(0 < splits * blocks <= places)
+    return Pass(scope, height, splits, 8 if height == 32 else 4, stages, prefetch, few, registers)
 
 
 def choose(p: Problem, target: Target) -> list[Pass]:

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from samebits.ops.launch import cdiv, next_power_of_2
 from samebits.ops.linear_rule import MIN_COLUMNS, Problem, Tiling, row_class
 
-# By the pairs of a job, for `gate_up` and for `down`. Only `down` knows its experts ahead of the wait, and
-# its small tiles leave it room on an SM to start while `gate_up` runs.
+# By the pairs of a job, for `gate_up` and for `down`.
 TILINGS = {
-    16: (Tiling("serial", 64, 16, 256, 4, 4), Tiling("serial", 64, 16, 128, 4, 5, 64)),
+    16: (Tiling("serial", 64, 16, 256, 4, 4), Tiling("serial", 64, 16, 128, 4, 5)),
     32: (Tiling("serial", 64, 32, 256, 4, 4), Tiling("serial", 64, 32, 128, 4, 5)),
     64: (Tiling("serial", 128, 64, 128, 4, 4),) * 2,
     128: (Tiling("serial", 128, 128, 128, 4, 3),) * 2,
@@ -37,7 +36,12 @@ def _tilings(pairs: int, projections: tuple[Problem, Problem]) -> tuple[Tiling, 
 def choose(tokens: int, slots: int, experts: int, projections: tuple[Problem, Problem]) -> Schedule:
     """The same for all of one of `linear`'s row classes, apart from a single token."""
     if tokens <= MIN_COLUMNS:
-        return Schedule("own" if tokens == 1 else "scan", *_tilings(MIN_COLUMNS, projections))
+        gate_up, down = _tilings(MIN_COLUMNS, projections)
+        if tokens > 1:
+            return Schedule("scan", gate_up, down)
+        # `down` knows its experts ahead of the wait. With more stages or fewer, its blocks spread unevenly.
+        stages = 3 if projections[1].weight_bits == 4 else 4
+        return Schedule("own", gate_up, gate_up._replace(stages=stages, prefetch=64))
     # A job holds twice an expert's average, so that few experts are read twice.
     wanted = next_power_of_2(cdiv(2 * row_class(tokens) * slots, experts))
     largest = 64 if any(p.scale_span or p.paired for p in projections) else 128

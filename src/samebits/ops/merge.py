@@ -43,9 +43,9 @@ def merge_states(
         out = plan.out.empty()
     if plan.launch is not None:
         lse = plan.lse.empty()
-        plan.launch(MergeArgs(*parts, out, lse))
+        plan.launch(MergeArgs(parts[0], parts[1], out, lse))
         return out, lse
-    flat = [lse.reshape(out.shape[:-1]) for lse in lses]
+    flat = [part.reshape(out.shape[:-1]) for part in lses]
     if plan.restacks:
         real, lse = merge_states(
             torch.stack(list(outs)), torch.stack(flat), log_base=log_base, out_dtype=out.dtype, pdl=pdl
@@ -109,7 +109,7 @@ def _plan(
         )
     _check(outs, lses)
     shape, device = outs[0].shape, outs[0].device
-    out = plan_output(*restore(target_key), out_dtype, outs[0].dtype, FLOATS, shape, device)
+    out = plan_output(restore(target_key)[0], out_dtype, outs[0].dtype, FLOATS, shape, device)
     lse = Meta.fresh(lses[0].shape, torch.float32, device)
     target = launch.target_of(device)
     rows, leading = shape[:-1].numel(), len(shape) - 2

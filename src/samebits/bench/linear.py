@@ -1,0 +1,41 @@
+"""The suites of `linear`."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from samebits.bench.linear_case import LinearCase
+from samebits.bench.measure import Call, measure
+from samebits.bench.report import Measurement
+from samebits.ops.linear_rule import Problem
+
+FP8_SHAPES = ((896, 5120), (7168, 5120), (4096, 14336))
+BF16_SHAPES = ((2048, 2048), (4096, 4096), (6144, 4096), (4096, 14336), (28672, 4096))
+# From Qwen2.5-7B, Qwen3-0.6B, Qwen3-32B and SmolLM2. The tuner sees none of them.
+UNSEEN_SHAPES = ((4608, 3584), (3584, 18944), (37888, 3584), (1024, 3072), (10240, 5120), (576, 1536))
+
+
+def _linear(suite: str, problem: Problem) -> Measurement:
+    case = LinearCase(problem)
+    peers: dict[str, Call | None] = {}
+    if problem.weight_bits == problem.x_bits and not problem.scale_span:
+        if problem.k_major or problem.weight_bits == 16:
+            peers["cuBLAS"] = case.cublas
+        if problem.weight_bits == 16 and problem.k_major and problem.rows <= 8:
+            peers["FlashInfer"] = case.tinygemm if find_spec("flashinfer") else None
+    form = {16: "BF16", 8: "FP8", 4: "MXFP4"}[problem.weight_bits]
+    form += " blocks" if problem.scale_span else " weights" if problem.weight_bits < problem.x_bits else ""
+    label = f"{problem.n} x {problem.k} {form}{'' if problem.k_major else ' [K, N]'}, M = {problem.rows}"
+    return measure(suite, label, case, peers, problem.rows <= 64)
+
+
+def linear_suite(suite: str, problems: list[Problem], counts: tuple[int, ...]) -> Iterator[Measurement]:
+    return (_linear(suite, problem._replace(rows=rows)) for problem in problems for rows in counts)
+
+
+MAIN = [Problem(0, n, k, 8, 8) for n, k in FP8_SHAPES] + [Problem(0, n, k) for n, k in BF16_SHAPES]
+UNSEEN = [Problem(0, n, k, bits, bits) for bits in (16, 8) for n, k in UNSEEN_SHAPES]
+FORMATS = [
+    *(problem._replace(k_major=False) for problem in MAIN),
+    *(Problem(0, 4096, 14336, *form) for form in ((8, 16), (4, 16))),
+    Problem(0, 4096, 14336, 8, 8, scale_span=128),
+]
