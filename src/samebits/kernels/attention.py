@@ -59,7 +59,6 @@ class AttentionConfig(CacheConfig):
     threads: int
     keys_as_rows: bool  # transpose the dots, putting the few queries on the side that can be 8 wide
     prefetch: int  # tiles
-    x: int
     early: bool  # all but q and the new tokens may be read ahead of the PDL wait
 
 
@@ -182,20 +181,24 @@ def _take_in(
 
 
 @triton.jit
+def _resumed(state: tl.tuple, stored: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """A loaded state, but empty in the rows for which no earlier pass stored one."""
+    parts = [tl.where(stored[:, None], x, 0.0) for x in in_parts(state[2][0], c.parts)]
+    return tl.where(stored, state[0], LOWEST), tl.where(stored, state[1], 0.0), parts
+
+
+@triton.jit
 def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
     b = unpack(sizes)
     # A later pass starts once the first is past its wait, and needs nothing from it but the states.
     early: tl.constexpr = c.early or c.resumes
-    if c.x & 1 == 0:
-        pdl.release(c)
     if not early:
         if c.prefetch:
             # What is read here may be stale: it is only a hint.
             _, reader, _, walk = _plan(p, s, b, True, c)
             prefetch_tiles(p, s, b, reader, walk, True, c)
         pdl.wait(c)
-        if c.x & 1:
-            pdl.release(c)
+        pdl.release(c)
     rows, reader, owner, walk = _plan(p, s, b, False, c)
     ahead = look_ahead(p, s, b, reader, walk, 0, c)
     least: tl.constexpr = MIN_PART * c.parts
@@ -205,8 +208,7 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
             prefetch_tiles(p, s, b, reader, walk, False, c)
         if not c.resumes:
             pdl.wait(c)
-        if c.x & 1:
-            pdl.release(c)
+        pdl.release(c)
 
     starts = head_start(p.q, s.q, rows.token, rows.head)
     if c.reads_once:
@@ -236,10 +238,12 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
         broken |= missing
 
         lane = tile % c.lanes
+        if c.resumes or c.stores:
+            at = state_at(p, b, reader.head, lane, reader.row + tl.arange(0, c.block_m), c)
         if c.resumes:
             if begins_lane(walk, tile, c) & in_lane(lane, reader.done_low, reader.done_high, c):
-                stored = rows.live & in_lane(lane, rows.done_low, rows.done_high, c)
-                state = load_state(state_at(p, b, rows.token, rows.head, lane, c), stored, c.parts, c)
+                stored = in_lane(lane, rows.done_low, rows.done_high, c)
+                state = _resumed(load_state(at, rows.live, c), stored, c)
         scores = _scores(q, factor, keys, k_scale, c)
         if c.keys_as_rows or (tile * TILE < reader.all_low) | (tile * TILE + TILE > reader.all_high):
             key = tile * TILE + tl.arange(0, TILE)[None, :]
@@ -251,7 +255,7 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
         if ends_lane(walk, tile, c):
             state = (state[0], state[1] + tl.where(broken, float("nan"), 0.0), state[2])
             if c.stores:
-                store_state(state_at(p, b, rows.token, rows.head, lane, c), state, rows.live, c)
+                store_state(at, state, rows.live, c)
             else:
                 total = fold(total, state)
             # With top at -inf, the next tile multiplies the old mass and acc by zero.

@@ -62,6 +62,12 @@ def _pick(values: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _once(values: tl.tensor) -> tl.tensor:
+    """The values, found by one thread each. Triton would find them again in every thread of a load."""
+    return tl.gather(values, tl.arange(0, TILE), 0)
+
+
+@triton.jit
 def _gather(
     p: tl.tuple, s: tl.tuple, b: tl.tuple, reader: tl.tuple, key: tl.tensor, c: tl.constexpr
 ) -> tl.tuple:
@@ -78,7 +84,13 @@ def _gather(
         beam = tl.load(row + position.to(tl.int64) * s.beam_indices[2], wanted, -1)
         sequence, valid = request * b.beams + beam, (beam >= 0) & (beam < b.beams)
     page, v_page, lost = _usable(p, b, place_of(p, s, b, sequence, position, valid, False, c), wanted)
-    return Place(position, page, v_page), tl.max(lost.to(tl.int32)) > 0
+    page = _once(page)
+    place = Place(
+        _once(position) if c.scope == "token" else key,
+        page,
+        page if p.v_page_table is None else _once(v_page),
+    )
+    return place, tl.max(lost.to(tl.int32)) > 0
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from samebits.kernels.cache import head_start, head_tile, load_heads, store_head
 from samebits.kernels.formats import narrow, read_scale, unscale
 from samebits.kernels.key_lanes import TILE, in_lane
 from samebits.kernels.query_tiles import visible
-from samebits.kernels.softmax_state import LN_2, LOG2_E, empty, fold, in_parts, mean, whole
+from samebits.kernels.softmax_state import LN_2, LOG2_E, empty, fold, mean, whole
 
 # A stored state is its acc, then top and mass, padded to 16 bytes.
 STATE_EXTRA = tl.constexpr(4)
@@ -23,15 +23,15 @@ NO_KEYS = tl.constexpr(0xFF800000)
 
 @triton.jit
 def state_at(
-    p: tl.tuple, b: tl.tuple, token: tl.tensor, head: tl.tensor, lane: tl.tensor, c: tl.constexpr
+    p: tl.tuple, b: tl.tuple, kv_head: tl.tensor, lane: tl.tensor, row: tl.tensor, c: tl.constexpr
 ) -> tl.tensor:
-    """In the scratch, [T, Hq, slots, Dv + STATE_EXTRA]."""
-    row = token.to(tl.int64) * (c.kv_heads * c.group) + head
-    return p.states + (row * b.slots + lane) * (c.dv + STATE_EXTRA)
+    """In the scratch, [Hkv, slots, T x group, Dv + STATE_EXTRA], where a tile's rows are evenly spaced."""
+    return p.states + ((kv_head * b.slots + lane) * b.tokens * c.group + row) * (c.dv + STATE_EXTRA)
 
 
 @triton.jit
 def store_state(at: tl.tensor, state: tl.tuple, live: tl.tensor, c: tl.constexpr) -> None:
+    """Marked to stay in L2 while the keys stream past."""
     pointers, mask = head_tile(at, 1, live, c.dv, state[2][0].shape[1] * len(state[2]))
     tl.store(pointers, whole(state[2]), mask, eviction_policy="evict_last")
     top, mass = state[0].to(tl.uint32, bitcast=True), state[1].to(tl.uint32, bitcast=True)
@@ -44,11 +44,11 @@ def store_state(at: tl.tensor, state: tl.tuple, live: tl.tensor, c: tl.constexpr
 
 
 @triton.jit
-def load_state(at: tl.tensor, live: tl.tensor, parts: tl.constexpr, c: tl.constexpr) -> tl.tuple:
+def load_state(at: tl.tensor, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
     both = tl.load((at + c.dv).to(tl.pointer_type(tl.uint64)), live, NO_KEYS)
     top = both.to(tl.uint32).to(tl.float32, bitcast=True)
     mass = (both >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
-    return top, mass, in_parts(load_heads(at, 1, live, c.dv, 16 * parts), parts)
+    return top, mass, (load_heads(at, 1, live, c.dv, 16 * c.parts),)
 
 
 @triton.jit
@@ -98,10 +98,8 @@ def finish(
 def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
     """Fold the lanes of one token and `block_m` heads in order, of which there are at most `run`."""
     b = unpack(sizes)
-    if c.x & 2 == 0:
-        pdl.release(c)
-    if not (c.early or c.x & 1):
-        pdl.wait(c)
+    # `attention_kernel` is past its wait before this starts, so all but the states can be read at once.
+    pdl.release(c)
     heads: tl.constexpr = c.kv_heads * c.group
     blocks: tl.constexpr = triton.cdiv(heads, c.block_m)
     owner, index = locate(p, s, b, tl.program_id(0) // blocks, 1, 1, False, c)
@@ -109,19 +107,19 @@ def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -
     token, live = owner.first + index + head * 0, (head < heads) & (index < owner.tokens)
     low, high = visible(owner, position_of(p, s, owner, owner.first + index, False, c), c)
     used = tl.where(index < owner.tokens, tl.cdiv(high, TILE), 0)
-    at = state_at(p, b, token, tl.minimum(head, heads - 1), 0, c)
-    if c.early or c.x & 1:
-        pdl.wait(c)
-    if c.x & 2:
-        pdl.release(c)
+    real = tl.minimum(head, heads - 1)
+    at = state_at(p, b, real // c.group, 0, token * c.group + real % c.group, c)
+    step = b.tokens * c.group * (c.dv + STATE_EXTRA)
     ending = load_ending(p, s, head, live, c)
-    total = empty(c.block_m, triton.next_power_of_2(c.dv))
+    pdl.wait(c)
+    total = empty(c.block_m, max(triton.next_power_of_2(c.dv), 16 * c.parts))
     states: tl.tuple = ()
     for lane in tl.static_range(tl.constexpr(c.run)):
         stored = (
             lane < used if c.window is None and c.chunk is None else in_lane(lane, low, high, c) & (used > 0)
         )
-        states += (load_state(at + lane * (c.dv + STATE_EXTRA), tl.broadcast_to(stored, [c.block_m]), 1, c),)
+        states += (load_state(at, tl.broadcast_to(stored, [c.block_m]), c),)
+        at += step
     for lane in tl.static_range(len(states)):
         total = fold(total, states[lane])
     finish(p, s, total, ending, token, head, live, owner.length < 0, c)

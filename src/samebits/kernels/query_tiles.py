@@ -46,6 +46,7 @@ class Reader(NamedTuple):
 
     sequence: Any
     head: Any
+    row: Any  # its first, counted over the batch
     low: Any
     high: Any
     all_low: Any  # every row sees the keys from here up to `all_high`
@@ -138,10 +139,11 @@ def query_tile(p: tl.tuple, s: tl.tuple, b: tl.tuple, stale: tl.constexpr, c: tl
 
     top_token = first + first_row // c.group
     words: tl.tuple = ()
-    cached, all_low, all_high, done_low, done_high = 0, 0, 0, 0, 0
+    cached, done_low, done_high = 0, 0, 0
     if c.resumes:
         low, high = _hull(rows.low, rows.high, live)
         done_low, done_high = _hull(rows.done_low, rows.done_high, live)
+        all_low, all_high = tl.max(tl.where(live, rows.low, 0)), tl.min(tl.where(live, rows.high, NO_KEY))
     else:
         # The rows' ranges rise with their tokens.
         end_token = first + tl.minimum((first_row + c.block_m - 1) // c.group, tokens - 1)
@@ -153,6 +155,18 @@ def query_tile(p: tl.tuple, s: tl.tuple, b: tl.tuple, stale: tl.constexpr, c: tl
     idle = first_row >= tokens * c.group
     high = tl.where(idle, 0, high)
     reader = Reader(
-        sequence, kv_head, low, high, all_low, all_high, done_low, done_high, cached, words, broken, idle
+        sequence,
+        kv_head,
+        first * c.group + first_row,
+        low,
+        high,
+        all_low,
+        all_high,
+        done_low,
+        done_high,
+        cached,
+        words,
+        broken,
+        idle,
     )
     return rows, reader, owner

@@ -88,7 +88,6 @@ def _config(
         threads=32 * step.warps,
         keys_as_rows=step.keys_as_rows,
         prefetch=step.prefetch if pdl and dense and m.beam_indices is None else 0,
-        x=passes[-1].x | (len(passes) > 1),
         early=o.pdl == "early",
     )
 

@@ -56,7 +56,6 @@ class Pass(NamedTuple):
     prefetch: int  # tiles that a block asks L2 for ahead of the wait
     keys_as_rows: bool
     registers: int | None = None
-    x: int = 0
 
 
 def count_lanes(p: Problem) -> int:
@@ -79,6 +78,14 @@ def _height(p: Problem, scope: str, rows: int, keys: int, target: Target) -> int
         return 32 if p.tokens * p.group >= 1024 and target.shared_bytes > 200_000 else 16
     if scope == "group" and keys <= SHORT_CONTEXT and p.tokens * p.group * p.kv_heads <= 32 * target.sms:
         return FEW_ROWS
+    if (
+        scope == "group"
+        and rows >= 128
+        and keys > SHORT_CONTEXT
+        and max(p.d, p.dv) <= 128
+        and p.itemsize == 2
+    ):
+        return 128
     return 64 if rows > FEW_ROWS else max(next_power_of_2(rows), 8)
 
 
@@ -87,10 +94,10 @@ def _stages(p: Problem, height: int, target: Target) -> int:
     spare = (
         4096
         + 2 * height * next_power_of_2(p.d)
-        + 2 * p.tile_bytes * (p.itemsize == 1 and (height == 64 or p.wide))
+        + 2 * p.tile_bytes * (p.itemsize == 1 and (height >= 64 or p.wide))
     )
     fitting = (target.shared_bytes - spare) // p.tile_bytes
-    buffers = min(max(3 * 32768 // p.tile_bytes, 2), 3 if height == 64 else 5, fitting)
+    buffers = min(max(3 * 32768 // p.tile_bytes, 2), 3 if height >= 64 else 5, fitting)
     # Only Hopper's dots on shared memory hold a buffer for every stage.
     return max(buffers + (height == 8 or p.wide or (p.itemsize == 1 and height < 64)), 1)
 
@@ -102,9 +109,9 @@ def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool
     blocks = p.kv_heads * min(
         owners * cdiv(rows, height), p.tokens * p.group // height + owners, p.tokens * cdiv(p.group, height)
     )
-    places = target.sms * (1 if p.wide else 2)
+    places = target.sms * (1 if p.wide or height == 128 else 2)
     splits = max(min(places // max(blocks, 1), count_slots(p), cdiv(keys, TILE.value)), 1)
-    if height == 64:
+    if height >= 64:
         worthwhile = keys > SHORT_CONTEXT
     else:
         worthwhile = p.wide or blocks * p.tile_bytes < 30_000 * target.sms
@@ -115,8 +122,17 @@ def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool
     if not last and few and (scope == "token" or blocks > places):
         # These blocks have a tile or two each, so it is their number on an SM that counts.
         stages, registers = min(stages, 2), 128 if height == 8 and p.tile_bytes <= 32768 else None
+    elif not splits and height == 8 and p.itemsize == 1 and blocks > places:
+        stages = min(stages, 4)
+    elif (
+        height == 64
+        and (splits or p.drafts or p.groups or p.itemsize == 1)
+        and blocks * max(splits, 1) > target.sms
+    ):
+        # States and widened keys pass through shared memory too, and two blocks must still fit.
+        stages = min(stages, 2)
     prefetch = int(0 < splits * blocks <= places)
-    return Pass(scope, height, splits, 8 if height == 32 else 4, stages, prefetch, few, registers)
+    return Pass(scope, height, splits, 8 if height in (32, 128) else 4, stages, prefetch, few, registers)
 
 
 def choose(p: Problem, target: Target) -> list[Pass]:
