@@ -15,7 +15,9 @@ MAX_SCRATCH_BYTES = 256 << 20
 MAX_SHARING_BYTES = 1 << 30
 # Up to this many rows, a tile's queries go on the narrow side of the dots.
 FEW_ROWS = 16
-# With more rows, a merge is worth its launch only for contexts longer than this.
+# Blocks that take this many bytes a step for each SM reach the bandwidth with no splits.
+SATURATING_BYTES = 30_000
+# With many rows, a merge is worth its launch only for contexts longer than this.
 SHORT_CONTEXT = 2048
 
 
@@ -91,48 +93,48 @@ def _height(p: Problem, scope: str, rows: int, keys: int, target: Target) -> int
 
 def _stages(p: Problem, height: int, target: Target) -> int:
     """As deep as lets two blocks share an SM. If more fitted, those that start early would crowd some SMs."""
-    spare = (
-        4096
-        + 2 * height * next_power_of_2(p.d)
-        + 2 * p.tile_bytes * (p.itemsize == 1 and (height >= 64 or p.wide))
-    )
+    widened = p.itemsize == 1 and (height >= 64 or p.wide)
+    spare = 4096 + 2 * height * next_power_of_2(p.d) + 2 * p.tile_bytes * widened
     fitting = (target.shared_bytes - spare) // p.tile_bytes
     buffers = min(max(3 * 32768 // p.tile_bytes, 2), 3 if height >= 64 else 5, fitting)
-    # Only Hopper's dots on shared memory hold a buffer for every stage.
+    # A tile that goes through registers frees its buffer a stage sooner.
     return max(buffers + (height == 8 or p.wide or (p.itemsize == 1 and height < 64)), 1)
+
+
+def _crowded(p: Problem, step: Pass, blocks: int, last: bool, target: Target) -> Pass:
+    """A pass with fewer stages, where more blocks on an SM count for more than depth."""
+    most, registers = step.stages, None
+    if step.block_m == 64:
+        # States and widened keys pass through shared memory too.
+        if blocks > target.sms and (step.splits or p.drafts or p.groups or p.itemsize == 1):
+            most = 2
+    elif step.keys_as_rows and not last and (step.scope == "token" or blocks > 2 * target.sms):
+        # These have a tile or two each. With one stage, two dots could read one buffer: see `_height`.
+        most, registers = 2, 128 if step.block_m == 8 and p.tile_bytes <= 32768 else None
+    elif step.block_m == 8 and blocks > 2 * target.sms:
+        most = 4 if p.tile_bytes < 32768 else 3 if blocks <= 3 * target.sms else most
+    return step._replace(stages=min(step.stages, most), registers=registers)
 
 
 def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool, target: Target) -> Pass:
     """The pass for `owners` of up to `rows` rows, which read up to `keys` keys."""
     height = _height(p, scope, rows, keys, target)
-    few = height <= FEW_ROWS and not p.wide
-    blocks = p.kv_heads * min(
-        owners * cdiv(rows, height), p.tokens * p.group // height + owners, p.tokens * cdiv(p.group, height)
-    )
-    places = target.sms * (1 if p.wide or height == 128 else 2)
+    packed = min(p.tokens * p.group // height + owners, p.tokens * cdiv(p.group, height))
+    blocks = p.kv_heads * min(owners * cdiv(rows, height), packed)
+    places = target.sms * (1 if p.wide or height == 128 or (height == 64 and keys <= SHORT_CONTEXT) else 2)
     splits = max(min(places // max(blocks, 1), count_slots(p), cdiv(keys, TILE.value)), 1)
     if height >= 64:
-        worthwhile = keys > SHORT_CONTEXT
+        worthwhile = keys > SHORT_CONTEXT or rows <= height
     else:
-        worthwhile = p.wide or blocks * p.tile_bytes < 30_000 * target.sms
+        worthwhile = p.wide or blocks * p.tile_bytes < SATURATING_BYTES * target.sms
     if last and not (splits > 1 and worthwhile and scratch_bytes(p) <= MAX_SCRATCH_BYTES):
         splits = 0
-
-    stages, registers = _stages(p, height, target), None
-    if not last and few and (scope == "token" or blocks > places):
-        # These blocks have a tile or two each, so it is their number on an SM that counts.
-        stages, registers = min(stages, 2), 128 if height == 8 and p.tile_bytes <= 32768 else None
-    elif not splits and height == 8 and p.itemsize == 1 and blocks > places:
-        stages = min(stages, 4)
-    elif (
-        height == 64
-        and (splits or p.drafts or p.groups or p.itemsize == 1)
-        and blocks * max(splits, 1) > target.sms
-    ):
-        # States and widened keys pass through shared memory too, and two blocks must still fit.
-        stages = min(stages, 2)
-    prefetch = int(0 < splits * blocks <= places)
-    return Pass(scope, height, splits, 8 if height in (32, 128) else 4, stages, prefetch, few, registers)
+    few = height <= FEW_ROWS and not p.wide
+    prefetch = int(height < 64 and 0 < splits * blocks <= places)
+    step = Pass(
+        scope, height, splits, 8 if height in (32, 128) else 4, _stages(p, height, target), prefetch, few
+    )
+    return _crowded(p, step, blocks * max(splits, 1), last, target)
 
 
 def choose(p: Problem, target: Target) -> list[Pass]:
