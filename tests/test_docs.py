@@ -16,6 +16,7 @@ ROOT = Path(__file__).parent.parent
     "page",
     [
         "docs/ops.md",
+        "docs/attention.md",
         "docs/experts.md",
         *(pytest.param(p, marks=pytest.mark.real_model) for p in ("README.md", "docs/engine.md")),
     ],

@@ -30,7 +30,7 @@ def _sum(values):
 
 def stray_descriptors(kernel):
     """The matrix instructions of a compiled kernel whose descriptors are not those that its PTX asks for."""
-    wanted = {int(n) >> 32 & 0xFFFFFFFF for n in re.findall(r"-?\d{12,}", kernel.asm["ptx"])}
+    wanted = {int(n) >> 32 & 0xFFFFFFFF for n in re.findall(r"-?\d{10,}", kernel.asm["ptx"])}
     known, stray = {}, []
     for name, rest in re.findall(r"\t(?:@\S+ )?(\S+) (.*);", get_sass(kernel.asm["cubin"])):
         operands = [word for word in rest.strip().split(", ") if "P" not in word]
