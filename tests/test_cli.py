@@ -60,12 +60,11 @@ def test_bench_says_that_it_needs_a_gpu(samebits):
 
 @pytest.mark.gpu
 def test_bench_prints_a_table_and_writes_json(samebits, tmp_path, monkeypatch):
-    from samebits.bench import ops
+    from samebits.bench import attention
 
-    monkeypatch.setattr(ops, "DECODES", [(1, 1024)])
-    monkeypatch.setattr(ops, "PREFILLS", [])
-    monkeypatch.setattr(ops, "find_spec", lambda name: None)
+    monkeypatch.setattr(attention, "DECODES", [(1, 1024)])
+    monkeypatch.setattr(attention, "find_spec", lambda name: None)
     status, printed = samebits("bench", "attention", "--json", tmp_path / "out.json")
-    (row,) = json.loads((tmp_path / "out.json").read_text())["measurements"]
+    row, *_ = json.loads((tmp_path / "out.json").read_text())["measurements"]
     assert status == 0 and "decode 1 x 1024" in printed.out and "absent" in printed.out
     assert row["peers"]["XQA"] == "absent" and row["ratio"] == row["peers"]["cuDNN"] / row["time"]

@@ -41,7 +41,7 @@ def choose(tokens: int, slots: int, experts: int, projections: tuple[Problem, Pr
             return Schedule("scan", gate_up, down)
         # `down` knows its experts ahead of the wait. With more stages or fewer, its blocks spread unevenly.
         stages = 3 if projections[1].weight_bits == 4 else 4
-        return Schedule("own", gate_up, gate_up._replace(stages=stages, prefetch=64))
+        return Schedule("own", gate_up, gate_up._replace(stages=stages, prefetch=32))
     # A job holds twice an expert's average, so that few experts are read twice.
     wanted = next_power_of_2(cdiv(2 * row_class(tokens) * slots, experts))
     largest = 64 if any(p.scale_span or p.paired for p in projections) else 128

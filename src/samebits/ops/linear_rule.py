@@ -24,6 +24,8 @@ FEW_ROWS, SHORT_BYTES = 64, 1024
 # Every block repeats a fused norm or quantising. That beats a kernel of its own only for so few rows, and
 # for segments so short that a block can hold its weights in registers on their way in.
 FUSED_ROWS, FUSED_SEGMENT = 2, 512
+# A larger weight has more blocks than can hold theirs at once.
+FUSED_BYTES = 16 << 20
 
 
 class Problem(NamedTuple):
@@ -140,7 +142,8 @@ def table() -> dict[str, Tiling]:
 
 
 def choose(p: Problem, target: Target) -> Schedule:
-    if p.prologue and p.rows <= FUSED_ROWS and _segment(p) <= FUSED_SEGMENT and not p.scale_span:
+    small = _segment(p) <= FUSED_SEGMENT and p.n * p.k * p.weight_bits <= 8 * FUSED_BYTES
+    if p.prologue and p.rows <= FUSED_ROWS and small and not p.scale_span:
         return fit(Tiling("resident", MIN_HEIGHT, FUSED_ROWS, 256, 4, 1, 64), p, target)
     key = class_of(p)
     return fit(table().get(key) or table()[key.removesuffix(" short")], p, target)
