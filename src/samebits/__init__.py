@@ -1,6 +1,8 @@
 """Low-latency LLM decode kernels in Triton that give the same bits in any batch."""
 
-from samebits.engine.request import Completion, SamplingParams
+from samebits.engine.engine import Stats
+from samebits.engine.job import Job
+from samebits.engine.request import Completion, SamplingParams, Update
 from samebits.llm import LLM
 from samebits.numerics import NUMERICS_VERSION, fingerprint
 from samebits.operands import Fp8Weight, Mxfp4Weight, Norm, Rope, Temperature
@@ -18,11 +20,14 @@ __all__ = [
     "NUMERICS_VERSION",
     "Completion",
     "Fp8Weight",
+    "Job",
     "Mxfp4Weight",
     "Norm",
     "Rope",
     "SamplingParams",
+    "Stats",
     "Temperature",
+    "Update",
     "append_kv",
     "attention",
     "experts",

@@ -1,26 +1,28 @@
 """`LLM`: a checkpoint on a device, with text or token ids in and out."""
 
-import operator
 import os
+import queue
 import secrets
-from collections.abc import Mapping, Sequence
-from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 
-from samebits.engine.engine import Engine
-from samebits.engine.request import Completion, Request, SamplingParams
+from samebits.engine.drafters import Drafting
+from samebits.engine.engine import Engine, Stats
+from samebits.engine.job import Job, OnUpdate
+from samebits.engine.request import Completion, Request, SamplingParams, Update
+from samebits.engine.text import Text
 from samebits.models.cache import KV_DTYPES
 from samebits.numerics import fingerprint
 from samebits.ops.checks import need_choice
-from samebits.settings import check_size
+from samebits.prompts import Codec, Conversation, Prompt, listed
+from samebits.settings import check_flag, check_size
 
 if TYPE_CHECKING:
     from samebits.checkpoint import Checkpoint
 
-Prompt = str | Sequence[int]
-Conversation = Sequence[Mapping[str, Any]]
+Model: TypeAlias = "str | os.PathLike[str] | Checkpoint"
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -35,11 +37,16 @@ def pick_device(device: torch.device | str | None) -> torch.device:
     return chosen
 
 
-def _is_message(message: Any) -> bool:
-    """A call of tools may have no content."""
-    if not isinstance(message, Mapping) or "role" not in message:
-        return False
-    return isinstance(message.get("content"), str) or "tool_calls" in message
+def _drafting(speculate: Model, model: "Checkpoint") -> Drafting:
+    from samebits import checkpoint
+
+    device = model.weights.embedding.device
+    if speculate == "auto":
+        return Drafting.by_lookup(model.spec, device)
+    draft = speculate if isinstance(speculate, checkpoint.Checkpoint) else checkpoint.load(speculate, device)
+    if draft.weights.embedding.device != device:
+        raise ValueError(f"speculate is a model on {draft.weights.embedding.device}; it must be on {device}")
+    return Drafting.by_model(model.spec, draft.spec, draft.weights)
 
 
 class LLM:
@@ -48,19 +55,24 @@ class LLM:
     `kv_dtype` is "fp8" or "int8", and `quantize` is "fp8" or "fp8-weights". Up to `max_batch` prompts run at
     once, in a cache of `cache_tokens` tokens that by default is sized from the free memory. On a GPU every
     kernel is compiled here, and each decode step is one CUDA graph unless `graphs` is off.
+
+    `speculate` is "auto", which drafts from the text so far, or a smaller model with the same tokenizer.
+    Neither it nor `prefix_cache` changes a result. Every method may be called from any thread.
     """
 
     def __init__(
         self,
-        model: "str | os.PathLike[str] | Checkpoint",
+        model: Model,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         kv_dtype: str | None = None,
         quantize: str | None = None,
+        speculate: "Literal[False] | Model" = False,
         *,
         max_batch: int = 256,
         cache_tokens: int | None = None,
         graphs: bool = True,
+        prefix_cache: bool = True,
     ) -> None:
         # This imports transformers, which a user of the ops alone does not need.
         from samebits import checkpoint
@@ -69,6 +81,9 @@ class LLM:
         if cache_tokens is not None:
             check_size("cache_tokens", cache_tokens)
         need_choice("kv_dtype", kv_dtype, (None, *KV_DTYPES))
+        check_flag("prefix_cache", prefix_cache)
+        if speculate is not False and not isinstance(speculate, str | os.PathLike | checkpoint.Checkpoint):
+            raise ValueError(f'speculate is {speculate!r}; it must be False, "auto" or a draft model')
         if isinstance(model, checkpoint.Checkpoint):
             if device or dtype or quantize:
                 raise ValueError("model is already loaded; device, dtype and quantize apply only as it loads")
@@ -79,10 +94,11 @@ class LLM:
         if not isinstance(model, checkpoint.Checkpoint):
             model = checkpoint.load(model, self.device, dtype, quantize)
         self.tokenizer: Any = model.tokenizer
-        self.spec, self._stop_tokens = model.spec, model.stop_tokens
+        self.spec, self._checkpoint, self._prefix_cache = model.spec, model, prefix_cache
         stored = KV_DTYPES[kv_dtype] if kv_dtype else model.weights.embedding.dtype
-        with torch.inference_mode():
-            self.engine = Engine(model.spec, model.weights, max_batch, cache_tokens, graphs, stored)
+        drafting = None if speculate is False else _drafting(speculate, model)
+        self.engine = Engine(model.spec, model.weights, max_batch, cache_tokens, graphs, stored, drafting)
+        self._codec = Codec(self.tokenizer, self.spec.vocabulary, self.context)
 
     @property
     def context(self) -> int:
@@ -90,47 +106,27 @@ class LLM:
         return self.engine.context
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
-        """Continue each prompt, a string or a list of token ids, under one `params` or one for each."""
-        lists = self._token_lists("prompts", prompts, room=1)
-        each = [params or SamplingParams()] * len(lists) if not isinstance(params, Sequence) else params
-        if not all(isinstance(p, SamplingParams) for p in each):
-            raise TypeError(f"params is {params!r}; it must be a samebits.SamplingParams or a list of them")
-        if len(each) != len(lists):
-            raise ValueError(
-                f"params has {len(each)} entries; it must have one for each of {len(lists)} prompts"
-            )
-        requests = [
-            Request(
-                prompt,
-                p,
-                budget=min(p.max_tokens, self.context - len(prompt)),
-                seed=secrets.randbits(53) if p.seed is None else p.seed,
-                stops=frozenset(p.stop_token_ids).union(() if p.ignore_eos else self._stop_tokens),
-            )
-            for prompt, p in zip(lists, each, strict=True)
-        ]
-        self.engine.run(requests)
-        return [self._completion(request) for request in requests]
+        """Continue each prompt, a string or a list of token ids, under one `params` or one for each.
+
+        Returns the `n` samples of the first prompt, then those of the next.
+        """
+        return self._run("prompts", prompts, params)
 
     def chat(
         self, conversations: Conversation | Sequence[Conversation], params: Params = None, **template: Any
     ) -> list[Completion]:
         """Answer each list of {"role", "content"} messages. Other keywords go to the chat template."""
-        if getattr(self.tokenizer, "chat_template", None) is None:
-            raise ValueError("this checkpoint has no chat template; use generate")
         batch: Any = (
             [conversations] if conversations and isinstance(conversations[0], Mapping) else conversations
         )
-        for index, messages in enumerate(batch):
-            if not messages or not all(map(_is_message, messages)):
-                raise ValueError(
-                    f'conversations[{index}] must list messages with a "role" and a text "content"'
-                )
-        options = {"add_generation_prompt": True, **template, "tokenize": False}
-        texts = [self.tokenizer.apply_chat_template(messages, **options) for messages in batch]
         return self.generate(
-            [self._encode(f"conversations[{i}]", text, False) for i, text in enumerate(texts)], params
+            [self._codec.chat_ids(f"conversations[{i}]", each, template) for i, each in enumerate(batch)],
+            params,
         )
+
+    def chat_prompt(self, messages: Conversation, **template: Any) -> list[int]:
+        """The token ids that `chat` would continue."""
+        return self._codec.chat_ids("messages", messages, template)
 
     def score(
         self, token_id_lists: Prompt | Sequence[Prompt], *, temperature: float | None = None
@@ -139,67 +135,86 @@ class LLM:
 
         Give the `temperature` to match a generation whose log-probabilities were `tempered`.
         """
-        params = SamplingParams(temperature=temperature or 0.0)
-        requests = [
-            Request(ids, params, 0) for ids in self._token_lists("token_id_lists", token_id_lists, room=0)
-        ]
-        self.engine.run([request for request in requests if request.inputs])
-        return [request.logprobs for request in requests]
+        params = SamplingParams(
+            max_tokens=0, prompt_logprobs=True, temperature=temperature or 0, tempered=True
+        )
+        return [done.prompt_logprobs for done in self._run("token_id_lists", token_id_lists, params)]
 
-    def _token_lists(self, name: str, prompts: Any, room: int) -> list[list[int]]:
-        """Check every prompt before any runs. Each must leave `room` in the context."""
-        prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-        if not isinstance(prompts, Sequence):
-            raise TypeError(f"{name} is a {type(prompts).__name__}; it must be a list")
-        if isinstance(prompts, str) or (prompts and isinstance(prompts[0], Integral)):
-            prompts = [prompts]
-        return [
-            self._token_list(f"{name}[{i}]", prompt, self.context - room) for i, prompt in enumerate(prompts)
-        ]
-
-    def _token_list(self, name: str, prompt: Any, limit: int) -> list[int]:
-        if isinstance(prompt, str):
-            prompt = self._encode(name, prompt, True)
-        if isinstance(prompt, bytes | bytearray):
-            raise TypeError(f"{name} is bytes; decode it to a string, or pass a list of token ids")
-        try:
-            ids = list(map(operator.index, prompt))
-        except TypeError:
-            raise TypeError(f"{name} must be a string or a list of integer token ids") from None
-        if not 0 < len(ids) <= limit:
-            raise ValueError(
-                f"{name} has {len(ids)} tokens; it must have from 1 to {limit} (context {self.context})"
-            )
-        for token in (min(ids), max(ids)):
-            if not 0 <= token < self.spec.vocabulary:
-                raise ValueError(
-                    f"{name} holds token id {token}; it must be from 0 to {self.spec.vocabulary - 1}"
-                )
-        return ids
-
-    def _encode(self, name: str, text: str, special: bool) -> list[int]:
-        if self.tokenizer is None:
-            raise ValueError(f"{name} is a string, but this checkpoint has no tokenizer; pass token ids")
-        text.encode()  # names a lone surrogate, which the tokenizer would not
-        options = {"add_special_tokens": special, "verbose": False}
-        # Tokenizing is slow, so a huge text is judged by its start.
-        start = text[: 16 * self.context]
-        if len(start) < len(text) and len(self.tokenizer.encode(start, **options)) > 2 * self.context:
-            raise ValueError(
-                f"{name} has {len(text)} characters, far past the context of {self.context} tokens"
-            )
-        return self.tokenizer.encode(text, **options)
-
-    def _completion(self, request: Request) -> Completion:
-        assert request.finish_reason is not None
-        shown = request.tokens[:-1] if request.finish_reason == "stop" else request.tokens
-        text = "" if self.tokenizer is None else self._continuation(request.prompt, shown)
-        return Completion(
-            text, request.tokens, request.logprobs, request.finish_reason, request.seed, request.prompt
+    def submit(
+        self, prompt: Prompt, params: SamplingParams | None = None, on_update: OnUpdate | None = None
+    ) -> Job:
+        """Start a prompt and return at once. The engine's thread calls `on_update`, which must not block."""
+        if on_update is not None and not callable(on_update):
+            raise TypeError(f"on_update is a {type(on_update).__name__}; it must be a function")
+        return self.engine.loop.submit(
+            self._requests("prompt", prompt, params, on_update is not None), on_update
         )
 
-    def _continuation(self, prompt: list[int], tokens: list[int]) -> str:
-        """Decoded after the prompt's end: alone, a SentencePiece token would lose its leading space."""
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        before, whole = (self.tokenizer.decode(prompt[-8:] + tail, **options) for tail in ([], tokens))
-        return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Update, None, None]:
+        """The updates of one prompt's samples. Work starts at the first `next`, and closing cancels it."""
+        requests = self._requests("prompt", prompt, params, streamed=True)
+
+        def updates() -> Generator[Update, None, None]:
+            arrived: queue.SimpleQueue[Update] = queue.SimpleQueue()
+            job, left = self.engine.loop.submit(requests, arrived.put), len(requests)
+            try:
+                while left:
+                    update = arrived.get()
+                    if job.error is not None:
+                        raise job.error
+                    left -= update.completion is not None
+                    yield update
+            finally:
+                job.cancel()
+
+        return updates()
+
+    def stats(self) -> Stats:
+        return self.engine.stats()
+
+    def release_cache(self) -> None:
+        """Free the cache's memory, once the requests made so far have ended. Later ones are refused."""
+        self.engine.release_cache()
+
+    def retake_cache(self) -> None:
+        """Undo `release_cache`, with an empty cache of the same size."""
+        self.engine.retake_cache()
+
+    def _run(self, name: str, prompts: Any, params: Params) -> list[Completion]:
+        """Check every prompt before any runs. A caller that is interrupted leaves nothing behind."""
+        prompts = listed(name, prompts)
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise ValueError(
+                f"params has {len(each)} entries; it must have one for each of {len(prompts)} prompts"
+            )
+        samples = [
+            self._requests(f"{name}[{i}]", *pair) for i, pair in enumerate(zip(prompts, each, strict=True))
+        ]
+        job = self.engine.loop.submit([request for requests in samples for request in requests])
+        try:
+            return job.result()
+        except BaseException:
+            job.cancel()
+            job.wait()
+            raise
+
+    def _requests(self, name: str, prompt: Any, params: Any, streamed: bool = False) -> list[Request]:
+        """One for each sample."""
+        p = SamplingParams() if params is None else params
+        if not isinstance(p, SamplingParams):
+            raise TypeError(f"params is {params!r}; it must be a samebits.SamplingParams")
+        if p.stop and self.tokenizer is None:
+            raise ValueError("stop has strings, but this checkpoint has no tokenizer; use stop_token_ids")
+        ids = self._codec.token_ids(name, prompt, room=min(p.max_tokens, 1))
+        budget = min(p.max_tokens, self.context - len(ids))
+        seed = secrets.randbits(53) if p.seed is None else p.seed
+        stops = frozenset(p.stop_token_ids).union(() if p.ignore_eos else self._checkpoint.stop_tokens)
+        scope = None if self._prefix_cache else object()
+        return [
+            Request(ids, p, budget, seed, index, stops, self._text(ids, p.stop, streamed), scope)
+            for index in range(p.n)
+        ]
+
+    def _text(self, prompt: list[int], stops: Collection[str] = (), streamed: bool = False) -> Text | None:
+        return None if self.tokenizer is None else Text(self._codec.decode, prompt, stops, streamed)

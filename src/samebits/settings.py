@@ -29,6 +29,12 @@ def check_setting(name: str, value: Any) -> None:
         raise ValueError(f"{name} is {value!r}; it must be {setting.needs}")
 
 
-def check_size(name: str, value: Any) -> None:
-    if not isinstance(value, int) or value < 1:
-        raise ValueError(f"{name} is {value!r}; it must be an integer of at least 1")
+def check_size(name: str, value: Any, least: int = 1, most: int | None = None) -> None:
+    if not isinstance(value, int) or value < least or (most is not None and value > most):
+        needs = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} is {value!r}; it must be an integer {needs}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} is {value!r}; it must be True or False")

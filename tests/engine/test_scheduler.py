@@ -1,71 +1,190 @@
-"""The scheduler, against a stand-in for the device whose results arrive a step late."""
+"""The scheduler and its pages, against a stand-in for the device whose results arrive a step late."""
 
 import math
+import random
+from collections import deque
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from samebits.engine import pacing
 from samebits.engine.pages import PagePool
 from samebits.engine.request import Request, SamplingParams
-from samebits.engine.scheduler import Result, Scheduler
+from samebits.engine.scheduler import COURTESY, Decode, Prefill, Result, Scheduler
 
 PAGES, PAGE_SIZE = 12, 4
+CONTEXT = PAGES * PAGE_SIZE
 
 
-def admitted(budget, stops=()):
-    request = Request([1, 2, 3], SamplingParams(), budget, stops=frozenset(stops))
-    scheduler = Scheduler(PagePool(PAGES, PAGE_SIZE), 2, 8)
-    scheduler.add(request)
-    scheduler.next_prefill()
-    return scheduler, request
+def following(tokens):
+    return hash(tuple(tokens)) % 23
 
 
-@given(
-    st.lists(st.tuples(st.integers(2, 24), st.integers(0, 24), st.integers(0, 30)), max_size=20),
-    st.integers(1, 5),
-    st.integers(1, 16),
-)
-def test_every_request_finishes_on_pages_of_its_own(shapes, max_batch, chunk):
-    """The stand-in's token is its count so far, so a request stops after a known number."""
-    requests = [
-        Request([0] * n, SamplingParams(), budget, stops=frozenset([stop])) for n, budget, stop in shapes
-    ]
-    scheduler = Scheduler(PagePool(PAGES, PAGE_SIZE), max_batch, chunk)
+def new_request(prompt, budget, stops=(), scored=False, **more):
+    params = SamplingParams(prompt_logprobs=scored or not budget)
+    return Request(prompt, params, min(budget, CONTEXT - len(prompt)), stops=frozenset(stops), **more)
+
+
+class Device:
+    """Its cache holds tokens, and its next token is a hash of all that a sequence's pages hold."""
+
+    def __init__(self):
+        self.cache, self.rows, self.rng = {}, {}, random.Random(0)
+
+    def write(self, request, position, token):
+        assert position < CONTEXT
+        self.cache[request.pages[position // PAGE_SIZE], position % PAGE_SIZE] = token
+
+    def pick(self, request, length):
+        return following(self.cache[request.pages[i // PAGE_SIZE], i % PAGE_SIZE] for i in range(length))
+
+    def prefill(self, chunks):
+        """No chunk may read what another writes in the same step, so the last goes first."""
+        results = []
+        for request, start, end, scored, samples in reversed(chunks):
+            for position, token in enumerate(request.span(start, end), start):
+                self.write(request, position, token)
+            if scored:
+                results.append(Result(request, [], [self.pick(request, i + 1) for i in scored]))
+            if samples:
+                self.rows[request] = end, self.pick(request, end)
+                results.append(Result(request, [self.rows[request][1]], [-1.0]))
+        return results
+
+    def decode(self, requests, drafts):
+        """Like the runner, it keeps only the rows of the latest step."""
+        self.rows, results = {request: self.rows[request] for request in requests}, []
+        for request, (length, token) in self.rows.items():
+            for offset in range(drafts + 1):
+                self.write(request, length + offset, "a wrong draft")
+            tokens = []
+            for _ in range(self.rng.choice([1, drafts + 1, self.rng.randint(1, drafts + 1)])):
+                self.write(request, length, token)
+                length += 1
+                tokens.append(token := self.pick(request, length))
+            self.rows[request] = length, token
+            results.append(Result(request, tokens, [-1.0] * len(tokens), drafts=drafts))
+        return results
+
+
+def steps(scheduler):
+    """Run to the end, yielding each step once it is sent."""
+    device, in_flight = Device(), deque()
+    while (step := scheduler.next_step()) or in_flight:
+        if step:
+            in_flight.append(device.prefill(*step) if isinstance(step, Prefill) else device.decode(*step))
+            yield step
+        if not step or len(in_flight) > 1:
+            for result in in_flight.popleft():
+                scheduler.accept(result)
+
+
+def scheduling(requests, max_batch=4, chunk=8, pace=None):
+    scheduler = Scheduler(PagePool(PAGES, PAGE_SIZE), max_batch, chunk, pace)
     for request in requests:
         scheduler.add(request)
-    late = []
-    while True:
-        chunks = scheduler.next_prefill()
-        assert sum(end - start for _, start, end in chunks) <= chunk
-        batch = [] if chunks else scheduler.next_decode()
-        step = [c.request for c in chunks] + batch
-        pages = [page for request in step for page in request.pages]
-        assert len(step) <= max_batch and len(set(pages)) == len(pages)
-        assert all(len(r.pages) * PAGE_SIZE >= r.prefilled + r.issued - 1 for r in step)
-        if not step and not late:
-            break
-        results = [Result(r, [], [-1.0] * (end - start)) for r, start, end in chunks if not r.budget]
-        results += [Result(r, [r.issued], [-1.0]) for r in step if r.issued]
-        for result in late:
-            scheduler.accept(result)
-        late = results
+    return scheduler
+
+
+SHAPES = st.tuples(
+    st.integers(0, 2), st.integers(1, 40), st.integers(0, 47), st.integers(0, 60), st.booleans()
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(SHAPES, max_size=16), st.integers(1, 5), st.integers(1, 16), st.booleans(), st.integers(0, 9))
+def test_every_request_reads_its_own_tokens(shapes, max_batch, chunk, drafting, cancel_every):
+    """Prompts of one kind share their start, pages are scarce, and some requests are cancelled."""
+    requests = [
+        new_request([i // 6 * kind for i in range(n)], budget, [stop], scored, caller=kind)
+        for kind, n, budget, stop, scored in shapes
+    ]
+    scheduler = scheduling(requests, max_batch, chunk, pacing.Pacing(CONTEXT, 0, 0) if drafting else None)
+    for count, step in enumerate(steps(scheduler), 1):
+        assert len(scheduler.running) <= max_batch
+        if isinstance(step, Prefill):
+            assert sum(c.end - c.start for c in step.chunks) <= chunk
+        if cancel_every and count % (5 * cancel_every) == 0:
+            scheduler.finish(scheduler.running[0], "cancelled")
 
     assert scheduler.pool.free == PAGES
-    for request, (n, budget, stop) in zip(requests, shapes, strict=True):
-        stops = 0 < stop <= budget
-        assert request.tokens == list(range(1, 1 + (stop if stops else budget)))
-        assert len(request.logprobs) == (len(request.tokens) if budget else n - 1)
-        assert request.finish_reason == ("stop" if stops else "length")
+    for request in requests:
+        want = list(request.prompt)
+        for _ in range(request.budget):
+            want.append(following(want))
+            if want[-1] in request.stops:
+                break
+        scores = [
+            following(want[:i]) for i in range(1, len(request.prompt)) if request.params.prompt_logprobs
+        ]
+        if request.finish_reason == "cancelled":
+            want, scores = (
+                want[: len(request.prompt + request.tokens)],
+                scores[: len(request.prompt_logprobs)],
+            )
+        else:
+            assert request.finish_reason == ("stop" if request.stops & set(request.tokens) else "length")
+        assert (request.prompt + request.tokens, request.prompt_logprobs) == (want, scores)
 
 
-def test_a_step_of_several_tokens_is_cut_at_a_stop_or_at_the_budget():
-    for (scheduler, request), tokens in ((admitted(9, [6]), [5, 6]), (admitted(3), [5, 6, 7])):
-        scheduler.accept(Result(request, [5, 6, 7, 8], [-1.0] * 4))
-        assert request.tokens == tokens and len(request.logprobs) == len(tokens)
-        assert scheduler.next_decode() == []
+def test_pages_are_taken_as_sequences_grow_and_the_latest_is_preempted():
+    first, second = new_request([1] * 4, 40), new_request([2] * 4, 40)
+    scheduler = scheduling([first, second])
+    batches = [step.requests for step in steps(scheduler) if isinstance(step, Decode)]
+    assert batches[0] == [first, second] and [first] in batches and batches[-1] == [second]
+    assert scheduler.counts["preemptions"] == 1 and len(second.tokens) == 40
 
 
-def test_logits_that_are_not_finite_end_the_request():
-    scheduler, request = admitted(9)
-    scheduler.accept(Result(request, [5, 6], [-1.0, math.nan]))
-    assert (request.tokens, request.finish_reason, scheduler.pool.free) == ([5], "error", PAGES)
+def test_a_long_prompt_does_not_starve_another_callers_sequence():
+    scheduler = scheduling([new_request([1], 12, caller="chat")], chunk=4 * COURTESY)
+    running = steps(scheduler)
+    next(running)
+    scheduler.add(new_request([2] * 20, 1, caller="document"))
+    assert [type(next(running)) for _ in range(10)] == [Prefill, Decode] * 5
+
+
+def test_samples_of_one_prompt_share_its_pages_but_scopes_do_not():
+    requests = [new_request([5] * 10, 2, scope=scope) for scope in (None, None, None, "apart")]
+    list(steps(scheduling(requests, chunk=64)))
+    assert [request.cached for request in requests] == [0, 8, 8, 0]
+
+
+def test_the_prefix_unused_for_longest_is_evicted_from_its_end():
+    prompts = [[1] * 17, [2] * 17, [1] * 17, [3] * 21, [1] * 17, [2] * 17]
+    requests = [new_request(prompt, 1) for prompt in prompts]
+    list(steps(scheduling(requests, max_batch=1)))
+    assert [request.cached for request in requests] == [0, 0, 16, 0, 16, 8]
+
+
+def test_equal_pages_after_unequal_ones_and_equal_hashes_do_not_match():
+    pool = PagePool(4, 1)
+    pages = pool.take(2)
+    pool.publish(pool.publish(None, [-1], pages[0]), [7], pages[1])
+    assert hash((-1,)) == hash((-2,))
+    assert [len(pool.match(None, tokens)) for tokens in ([-1, 7], [-2, 7], [7])] == [2, 0, 0]
+
+
+def test_a_step_of_several_tokens_is_cut_at_a_stop_the_budget_or_logits_that_are_not_finite():
+    for budget, stops, last, reason in (
+        (9, [6], -1, "stop"),
+        (2, [], -1, "length"),
+        (9, [], math.nan, "error"),
+    ):
+        scheduler = scheduling([request := new_request([1, 2, 3], budget, stops)])
+        scheduler.next_step()
+        scheduler.accept(Result(request, [5, 6, 7], [-1.0, -1.0, last]))
+        assert (request.tokens, request.logprobs, request.finish_reason) == ([5, 6], [-1.0, -1.0], reason)
+        assert scheduler.next_step() is None and scheduler.pool.free == PAGES
+
+
+def test_the_draft_size_follows_acceptance_and_load():
+    pace, request = pacing.Pacing(10**6, pacing.DENSE_COST, 0), Request([1], SamplingParams(), 1000)
+    for _ in range(10):
+        pacing.record(request, 7, 7)
+    assert [pace.choose([request] * load) for load in (1, 4, 5, 8, 9, 16, 17)] == [7, 7, 3, 3, 1, 1, 0]
+    for _ in range(100):
+        pacing.record(request, 7, 0)
+    assert pace.choose([request]) == 0
+    for _ in range(20):
+        pacing.record(request, 0, 0)
+    assert pace.choose([request]) > 0

@@ -1,46 +1,34 @@
-"""The loop that takes requests to their end, with the host a step ahead of the device."""
+"""The engine's parts put together: a pool of pages, a scheduler, a runner, and the loop that joins them."""
 
-import contextlib
-import threading
-from collections import deque
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
+from samebits.engine import memory, pacing
+from samebits.engine.drafters import Drafting
+from samebits.engine.loop import Loop
 from samebits.engine.pages import PagePool
-from samebits.engine.request import Request
-from samebits.engine.runner import SCORED_ROWS, Pending, Runner
+from samebits.engine.runner import Runner
 from samebits.engine.scheduler import Scheduler
 from samebits.models.cache import PAGE_SIZE, page_bytes
-from samebits.models.decoder import Decoder, activation_bytes
+from samebits.models.decoder import Decoder
 from samebits.models.spec import Spec, Weights
 from samebits.ops.launch import cdiv
 
-# Prompt tokens in one prefill step.
-GPU_CHUNK, CPU_CHUNK = 8192, 512
-# What a step needs beside the weights and the cache is less than this, or than twice a prefill's activations.
-STEP_BYTES = 2 << 30
-# The cache takes this share of the GPU memory left after that. On the CPU only the pages used are resident.
-GPU_CACHE_SHARE, CPU_CACHE_BYTES = 0.8, 4 << 30
 
+class Stats(NamedTuple):
+    """Sequences and pages now, then counts since the start."""
 
-def _affordable_pages(spec: Spec, size: int, device: torch.device) -> int:
-    if device.type != "cuda":
-        return CPU_CACHE_BYTES // size
-    torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(device)
-    pages = int((free - max(STEP_BYTES, 2 * _prefill_bytes(spec))) * GPU_CACHE_SHARE) // size
-    if pages < 1:
-        raise ValueError(
-            f"{device} has {free >> 20} MiB free after the weights, too little for a cache; "
-            'free some memory, pass quantize="fp8", or set cache_tokens'
-        )
-    return pages
-
-
-def _prefill_bytes(spec: Spec) -> int:
-    scoring = 2 * GPU_CHUNK * spec.hidden + 4 * SCORED_ROWS * spec.vocabulary
-    return max(GPU_CHUNK * activation_bytes(spec), scoring) * 9 // 8
+    running: int
+    waiting: int
+    pages: int
+    free_pages: int  # blank, or holding a prefix that nobody is using
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
 
 
 class Engine:
@@ -52,49 +40,55 @@ class Engine:
         cache_tokens: int | None,
         graphs: bool,
         kv_dtype: torch.dtype,
+        drafting: Drafting | None = None,
     ) -> None:
-        on_gpu, size = weights.embedding.is_cuda, page_bytes(spec, kv_dtype)
+        self._spec, self._weights, self._drafting = spec, weights, drafting
+        self._kv_dtype, self._graphs = kv_dtype, graphs
+        self.device, on_gpu = weights.embedding.device, weights.embedding.is_cuda
+        size = page_bytes(spec, kv_dtype) + (drafting.page_bytes if drafting else 0)
         if cache_tokens is None:
-            affordable = _affordable_pages(spec, size, weights.embedding.device)
+            affordable = memory.affordable_pages(spec, size, self.device)
             pages = min(affordable, max_batch * cdiv(spec.context, PAGE_SIZE))
         else:
             pages = cdiv(cache_tokens, PAGE_SIZE)
         self.context = min(spec.context, pages * PAGE_SIZE)
         self.cache_bytes = pages * size
-        chunk = GPU_CHUNK if on_gpu else CPU_CHUNK
-        self.scheduler = Scheduler(PagePool(pages, PAGE_SIZE), max_batch, chunk)
-        decoder = Decoder(spec, weights, pages, self.context, kv_dtype)
-        self.runner = Runner(decoder, max_batch, chunk, cdiv(self.context, PAGE_SIZE), graphs)
-        self._stream = torch.cuda.Stream(decoder.device) if on_gpu else None
-        if self._stream is not None:
+        self._chunk_tokens = memory.GPU_CHUNK if on_gpu else memory.CPU_CHUNK
+        token_cost = pacing.MIXTURE_COST if spec.mixture else pacing.DENSE_COST
+        pace = pacing.Pacing(self.context, token_cost, drafting.cost) if drafting else None
+        self.scheduler = Scheduler(PagePool(pages, PAGE_SIZE), max_batch, self._chunk_tokens, pace)
+        self.loop = Loop(self.scheduler, self.device)
+        self.retake_cache()
+
+    @property
+    def runner(self) -> Runner:
+        return self.loop.need_runner()
+
+    def stats(self) -> Stats:
+        s = self.scheduler
+        waiting = self.loop.unseen + len(s.waiting)
+        return Stats(len(s.running), waiting, s.pool.pages, s.pool.free, **dict(s.counts))
+
+    def release_cache(self) -> None:
+        """The graphs go too, since they hold the cache's addresses."""
+        with self.loop.paused():
+            self.loop.runner = None
+            self.scheduler.pool.forget()
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def retake_cache(self) -> None:
+        with self.loop.paused():
+            if self.loop.runner is None:
+                self.loop.runner = self._new_runner()
+
+    def _new_runner(self) -> Runner:
+        pages, width = self.scheduler.pool.pages, cdiv(self.context, PAGE_SIZE)
+        decoder = Decoder(self._spec, self._weights, pages, self.context, self._kv_dtype)
+        drafter = self._drafting.start(pages, self.context) if self._drafting else None
+        runner = Runner(decoder, drafter, self.scheduler.max_batch, self._chunk_tokens, width, self._graphs)
+        if self.loop.stream is not None:
             # Prefills cut their tensors from this one cached block, or each larger one would add its own.
-            with self._stream:
-                torch.empty(_prefill_bytes(spec), dtype=torch.uint8, device=decoder.device)
-        self._lookahead = int(on_gpu)
-        self._lock = threading.Lock()
-
-    def run(self, requests: Sequence[Request]) -> None:
-        """Finish the requests. Callers take turns, and one that is interrupted leaves nothing behind."""
-        with self._lock, self._stream or contextlib.nullcontext(), torch.inference_mode():
-            try:
-                for request in requests:
-                    self.scheduler.add(request)
-                self._drain()
-            finally:
-                self.scheduler.clear()
-
-    def _drain(self) -> None:
-        in_flight: deque[Pending] = deque()
-        while (step := self._send()) or in_flight:
-            if step:
-                in_flight.append(step)
-            if not step or len(in_flight) > self._lookahead:
-                for result in in_flight.popleft()():
-                    self.scheduler.accept(result)
-
-    def _send(self) -> Pending | None:
-        if chunks := self.scheduler.next_prefill():
-            return self.runner.prefill(chunks)
-        if batch := self.scheduler.next_decode():
-            return self.runner.decode(batch)
-        return None
+            with self.loop.stream:
+                torch.empty(memory.prefill_bytes(self._spec), dtype=torch.uint8, device=self.device)
+        return runner

@@ -1,70 +1,146 @@
 """What a caller asks for, what comes back, and a request's progress in between."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from samebits.settings import check_setting, check_size
+from samebits.engine.text import Text
+from samebits.settings import check_flag, check_setting, check_size
+
+MAX_TOP_LOGPROBS = 20
+
+# The likeliest tokens at one position, best first, each with its log-probability.
+Top = list[tuple[int, float]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to continue one prompt. The default is greedy; the filters are those of `samebits.sample`."""
 
-    max_tokens: int = 256
+    max_tokens: int = 256  # may be 0 with `prompt_logprobs`
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int | None = None  # drawn at random if None
+    n: int = 1  # samples of the prompt
+    stop: Collection[str] = ()
     stop_token_ids: Collection[int] = ()
     ignore_eos: bool = False
     tempered: bool = False  # whether log-probabilities apply the temperature
+    top_logprobs: int = 0  # how many of the likeliest tokens to report at each position
+    prompt_logprobs: bool = False
 
     def __post_init__(self) -> None:
-        check_size("max_tokens", self.max_tokens)
+        check_flag("prompt_logprobs", self.prompt_logprobs)
+        check_size("max_tokens", self.max_tokens, least=0 if self.prompt_logprobs else 1)
+        check_size("n", self.n)
+        check_size("top_logprobs", self.top_logprobs, least=0, most=MAX_TOP_LOGPROBS)
         for name in ("temperature", "top_k", "top_p", "min_p", "tempered"):
             check_setting(name, getattr(self, name))
         if self.seed is not None:
             check_setting("seed", self.seed)
-        stops = self.stop_token_ids
-        if not isinstance(stops, Collection) or not all(isinstance(token, int) for token in stops):
-            raise ValueError(f"stop_token_ids is {stops!r}; it must be a list of integers")
-        object.__setattr__(self, "stop_token_ids", tuple(stops))
+        tokens = self.stop_token_ids
+        if not isinstance(tokens, Collection) or not all(isinstance(token, int) for token in tokens):
+            raise ValueError(f"stop_token_ids is {tokens!r}; it must be a list of integers")
+        strings = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not isinstance(strings, Collection) or not all(isinstance(s, str) and s for s in strings):
+            raise ValueError(f"stop is {self.stop!r}; it must be a list of strings, none of them empty")
+        object.__setattr__(self, "stop_token_ids", tuple(tokens))
+        object.__setattr__(self, "stop", tuple(strings))
 
 
 @dataclass(frozen=True)
 class Completion:
-    text: str  # without the stop token; empty if the checkpoint has no tokenizer
+    text: str  # without the stop token or string; empty if the checkpoint has no tokenizer
     token_ids: list[int]  # with the stop token
     logprobs: list[float]  # one for each of `token_ids`
-    finish_reason: str  # "stop", "length", or "error" if the logits were not finite
+    finish_reason: str  # "stop", "length", "cancelled", or "error" if the logits were not finite
     seed: int
     prompt_token_ids: list[int]
+    index: int = 0  # which of the `n` samples
+    top_logprobs: list[Top] = field(default_factory=list)
+    prompt_logprobs: list[float] = field(default_factory=list)  # for each prompt token after the first
+    prompt_top_logprobs: list[Top] = field(default_factory=list)
+    # Prompt tokens found in the cache. This alone depends on other requests, so equality ignores it.
+    cached_tokens: int = field(default=0, compare=False)
+
+
+class Update(NamedTuple):
+    """What is new in one sample. Its last update has the whole `completion`."""
+
+    index: int  # type: ignore[assignment]
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[Top]
+    completion: Completion | None
 
 
 @dataclass(eq=False)
 class Request:
-    """A prompt to continue by up to `budget` tokens. With a budget of 0 the prompt is scored instead."""
+    """One sample of a prompt, of up to `budget` tokens. With a budget of 0 the prompt is only scored."""
 
     prompt: list[int]
     params: SamplingParams
     budget: int
     seed: int = 0
+    index: int = 0
     stops: frozenset[int] = frozenset()
+    text: Text | None = None
+    scope: Hashable = None  # it shares pages only with requests of the same scope
+    caller: Hashable = None
 
-    pages: list[int] = field(default_factory=list)
-    prefilled: int = 0  # prompt tokens sent to the device
-    issued: int = 0  # new tokens that the steps sent so far are sure to yield
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    top: list[Top] = field(default_factory=list)
+    prompt_logprobs: list[float] = field(default_factory=list)
+    prompt_top: list[Top] = field(default_factory=list)
+    cached: int | None = None  # prompt tokens found in the cache when it first ran
     finish_reason: str | None = None
+
+    pages: list[int] = field(default_factory=list)
+    prefixes: list[Hashable] = field(default_factory=list)  # the pool's names for its full pages
+    mapped: int = 0  # pages that its row on the device lists
+    sent: int = 0  # the most positions that it has in the cache once the steps sent so far have run
+    scored: int = 0  # prompt positions sent to be scored
+    pending: int = 0  # steps on their way, each of which is sure to yield a token
+    decoding: bool = False
+    hits: float = 0  # recent drafts that were right,
+    tries: float = 0  # of this many that followed a right one
 
     @property
     def inputs(self) -> int:
-        """The prompt tokens that go through the model. The last one of a scored prompt predicts nothing."""
-        return len(self.prompt) - (self.budget == 0)
+        """The known tokens that go through the model. The last one of a scored prompt predicts nothing."""
+        return len(self.prompt) + len(self.tokens) - (self.budget == 0)
 
     @property
-    def footprint(self) -> int:
-        """The most positions that it will have in the cache."""
-        return len(self.prompt) + self.budget - 1
+    def unscored(self) -> range:
+        """The positions whose logits are still needed for the prompt's log-probabilities."""
+        return range(self.scored, len(self.prompt) - 1 if self.params.prompt_logprobs else 0)
+
+    @property
+    def wanted(self) -> int:
+        """The most tokens that further steps can give it."""
+        return self.budget - len(self.tokens) - self.pending
+
+    def span(self, start: int, end: int) -> list[int]:
+        """The tokens at those positions."""
+        first = len(self.prompt)
+        return self.prompt[start:end] + self.tokens[max(start - first, 0) : max(end - first, 0)]
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        return Completion(
+            self.text.whole if self.text else "",
+            self.tokens,
+            self.logprobs,
+            self.finish_reason,
+            self.seed,
+            self.prompt,
+            self.index,
+            self.top,
+            self.prompt_logprobs,
+            self.prompt_top,
+            self.cached or 0,
+        )

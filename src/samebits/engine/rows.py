@@ -1,13 +1,14 @@
 """The state of running sequences, which lives and advances on the device: one row to a sequence."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from samebits.engine.request import Request
-from samebits.models.decoder import PDL
+from samebits.engine.transfer import upload
+from samebits.models.decoder import PDL, Batch
 from samebits.ops.launch import cdiv
 from samebits.ops.sample import sample
 
@@ -24,17 +25,12 @@ _FIELDS = np.dtype(
         ("top_p", "f4"),
         ("min_p", "f4"),
         ("tempered", "i4"),
-        ("unused", "i4"),
+        ("sample_index", "i4"),
     ]
 )
+_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "seed", "sample_index", "tempered")
 _WORDS = _FIELDS.itemsize // 4
 _DTYPES = {"i4": torch.int32, "i8": torch.int64, "f4": torch.float32}
-
-
-def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:
-    """Send host values to the device without waiting for it."""
-    host = torch.as_tensor(values, dtype=dtype)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 class Rows(NamedTuple):
@@ -63,7 +59,7 @@ class Rows(NamedTuple):
                 p.top_p,
                 p.min_p,
                 p.tempered,
-                0,
+                request.index,
             )
             words[index, _WORDS : _WORDS + len(request.pages)] = request.pages
         return cls(upload(words, device))
@@ -81,10 +77,33 @@ class Rows(NamedTuple):
     def page_table(self) -> torch.Tensor:
         return self.words[:, _WORDS:]
 
+    def map_new_pages(self, requests: Sequence[Request]) -> None:
+        """Add to the first rows' tables the pages that their requests have gained."""
+        places: list[int] = []
+        pages: list[int] = []
+        for row, request in enumerate(requests):
+            if request.mapped < len(request.pages):
+                table = row * self.words.shape[1] + _WORDS
+                places += range(table + request.mapped, table + len(request.pages))
+                pages += request.pages[request.mapped :]
+                request.mapped = len(request.pages)
+        if pages:
+            both = upload([places, pages], self.words.device)
+            self.words.view(-1).index_put_((both[0],), both[1])
+
+    def lengthen(self) -> Batch:
+        """Make room for each row's token, and say where that is."""
+        return Batch(self.field("length").add_(self.field("live")), self.page_table)
+
+    def ahead(self, count: int) -> "Rows":
+        """Copies of each row, as it would be at each of its next `count` steps."""
+        copies = Rows(self.words.repeat(1, count).view(-1, self.words.shape[1]))
+        steps = torch.arange(1, count + 1, dtype=torch.int32, device=self.words.device)
+        copies.field("length").unflatten(0, (-1, count)).add_(steps)
+        return copies
+
     def sample(self, logits: torch.Tensor) -> None:
         """Pick each row's next token. Its noise is tied to the position that the token will take."""
-        settings = {
-            name: self.field(name) for name in ("temperature", "top_k", "top_p", "min_p", "seed", "tempered")
-        }
+        settings = {name: self.field(name) for name in _SETTINGS}
         out = self.field("token"), self.field("logprob")
         sample(logits, **settings, position=self.field("length"), out=out, pdl=PDL)

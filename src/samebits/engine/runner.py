@@ -1,148 +1,151 @@
 """Sending steps to the device. Nothing here waits for it, except collecting a step's results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, product
 
 import torch
 
-from samebits.engine import graphs
+from samebits.engine import graphs, pacing
+from samebits.engine.drafters import Drafter
 from samebits.engine.request import Request
-from samebits.engine.rows import Rows, upload
-from samebits.engine.scheduler import Chunk, Result
-from samebits.models.decoder import PDL, Batch, Decoder
+from samebits.engine.rows import Rows
+from samebits.engine.scheduler import Chunk, Pending, Result
+from samebits.engine.scoring import SCORED_ROWS, score_prompts, scores, top_logprobs
+from samebits.engine.transfer import download, take, upload
+from samebits.models.decoder import Batch, Decoder
 from samebits.ops.attention_rule import SHORT_CONTEXT
 from samebits.ops.launch import compile_ahead
-from samebits.ops.sample import logprobs
 
-# Rows of logits that scoring holds at once.
-SCORED_ROWS = 512
-
-# A step on its way. Calling it waits for its results.
-Pending = Callable[[], list[Result]]
+# In place of a token that followed a wrong draft.
+_REJECTED = -1
 
 
-def _download(values: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Start copying to the host. Calling the result waits for the copy."""
-    host = values.to("cpu", non_blocking=True, copy=True)
-    if not values.is_cuda:
-        return lambda: host
-    done = torch.cuda.current_stream(values.device).record_event()
-
-    def wait() -> torch.Tensor:
-        done.synchronize()
-        return host
-
-    return wait
-
-
-def _sampled(requests: Sequence[Request], outcomes: torch.Tensor) -> Pending:
-    wait = _download(outcomes)
+def _sampled(
+    requests: Sequence[Request], outcomes: torch.Tensor, logits: torch.Tensor, drafts: int = 0
+) -> Pending:
+    """The results of a step in which each request has `drafts` + 1 rows."""
+    each = drafts + 1
+    wait = download(outcomes)
+    ranked = top_logprobs(logits, [request for request in requests for _ in range(each)])
 
     def results() -> list[Result]:
-        host = wait().numpy()
-        tokens, scores = host[:, :1].tolist(), host[:, 1:].view("f4").tolist()
-        return [Result(*row) for row in zip(requests, tokens, scores, strict=False)]
+        host, tops = wait().numpy().reshape(-1, each, 2), ranked()
+        rows = zip(requests, host[..., 0].tolist(), host.view("f4")[..., 1].tolist(), strict=False)
+        found = []
+        for index, (request, tokens, values) in enumerate(rows):
+            count = each - tokens.count(_REJECTED)
+            top = [tops[index * each + i] for i in range(count)] if request.params.top_logprobs else ()
+            found.append(Result(request, tokens[:count], values[:count], top, drafts))
+        return found
 
     return results
 
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, max_batch: int, chunk_tokens: int, width: int, use_graphs: bool
+        self,
+        decoder: Decoder,
+        drafter: Drafter | None,
+        max_batch: int,
+        chunk_tokens: int,
+        width: int,
+        use_graphs: bool,
     ) -> None:
         """`width` is the most pages that a sequence can have."""
-        self.decoder, self.device = decoder, decoder.device
-        self._chunk_tokens, self._width = chunk_tokens, width
+        self.decoder, self.device, self._drafter = decoder, decoder.device, drafter
+        self.chunk_tokens, self.width = chunk_tokens, width
         self._rows = Rows.of([], [0] * max_batch, width, self.device)
         self._padding = self._rows.words[:1].clone()
-        self._outcomes = self._rows.outcomes.clone(memory_format=torch.contiguous_format)
+        # A decode step leaves these for each of its tokens.
+        most = max(max_batch, pacing.MAX_TOKENS if drafter else 0)
+        self._outcomes = torch.empty(most, 2, dtype=torch.int32, device=self.device)
+        self._logits = torch.empty(most, decoder.spec.vocabulary, dtype=torch.float32, device=self.device)
         self._seated: list[Request] = []  # whose state is in the first rows
         self._sizes = list(range(1, max_batch + 1))
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[graphs.Shape, torch.cuda.CUDAGraph] = {}
         if self.device.type == "cuda":
             self._sizes = graphs.batch_sizes(max_batch)
-            self._warm_up(max_batch)
+            shapes = graphs.step_shapes(max_batch, drafter is not None)
+            self._warm_up(shapes, max_batch)
             torch.cuda.empty_cache()
             if use_graphs:
-                self._graphs = graphs.capture(self._advance, self._sizes, self.device)
+                self._graphs = graphs.capture(self._advance, shapes, self.device)
 
     def prefill(self, chunks: list[Chunk]) -> Pending:
         requests = [chunk.request for chunk in chunks]
-        rows = Rows.of(requests, [chunk.end for chunk in chunks], self._width, self.device)
-        starts = [0, *accumulate(end - start for _, start, end in chunks)]
-        tokens = [token for request, start, end in chunks for token in request.prompt[start:end]]
-        hidden = self._read(tokens, starts, rows, max(chunk.end for chunk in chunks) <= SHORT_CONTEXT)
+        rows = Rows.of(requests, [chunk.end for chunk in chunks], self.width, self.device)
+        starts = [0, *accumulate(chunk.end - chunk.start for chunk in chunks)]
+        tokens = [token for chunk in chunks for token in chunk.request.span(chunk.start, chunk.end)]
+        hidden = self.read(tokens, starts, rows, max(chunk.end for chunk in chunks))
 
-        steps = [self._score(hidden, chunks, starts)] if any(not r.budget for r in requests) else []
-        ready = [i for i, (request, _, end) in enumerate(chunks) if end == len(request.prompt)]
-        if ready:
-            rows = Rows(self._take(rows.words, ready))
-            rows.sample(self.decoder.logits(self._take(hidden, [starts[i + 1] - 1 for i in ready])))
-            joining = [requests[i] for i in ready]
-            steps.append(_sampled(joining, rows.outcomes))
-            staying = [request for request in self._seated if request.finish_reason is None]
+        steps = [score_prompts(self.decoder, hidden, chunks, starts)]
+        if ready := [i for i, chunk in enumerate(chunks) if chunk.samples]:
+            rows, joining = Rows(take(rows.words, ready)), [requests[i] for i in ready]
+            logits = self.decoder.logits(take(hidden, [starts[i + 1] - 1 for i in ready]))
+            rows.sample(logits)
+            steps.append(_sampled(joining, rows.outcomes, logits))
+            for request in joining:
+                request.mapped = len(request.pages)
+            # One that was preempted may come back before its old row has gone.
+            staying = [request for request in self._seated if request.decoding and request not in joining]
             self._seat(staying + joining, joining, rows.words)
         return lambda: [result for step in steps for result in step()]
 
-    def decode(self, requests: list[Request]) -> Pending:
+    def decode(self, requests: list[Request], drafts: int) -> Pending:
         if requests != self._seated:
             self._seat(requests)
+        self._rows.map_new_pages(requests)
         size = self._size(len(requests))
         if self._graphs:
-            self._graphs[size].replay()
+            self._graphs[size, drafts].replay()
         else:
-            self._advance(size)
-        return _sampled(requests, self._outcomes[:size])
+            self._advance(size, drafts)
+        return _sampled(requests, self._outcomes[: size * (drafts + 1)], self._logits, drafts)
 
-    def _advance(self, size: int) -> None:
+    def read(
+        self, tokens: list[int], starts: list[int], rows: Rows, longest: int, brief: bool = False
+    ) -> torch.Tensor:
+        """The hidden states of known tokens, which end sequences of up to `longest`."""
+        # One bound on the queries, however few they are, keeps prefills off the kernels for few rows.
+        bounds = self.chunk_tokens, SHORT_CONTEXT if longest <= SHORT_CONTEXT else None
+        batch = Batch(rows.field("length"), rows.page_table, upload(starts, self.device), *bounds)
+        return self._forward(upload(tokens, self.device), batch, brief)
+
+    def _forward(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> torch.Tensor:
+        if self._drafter:
+            self._drafter.read(tokens, batch, brief)
+        return self.decoder.forward(tokens, batch, brief)
+
+    def _advance(self, size: int, drafts: int, brief: bool = False) -> None:
         """The whole decode step. It reads and writes only the first `size` rows, so it can be a graph."""
         rows = Rows(self._rows.words[:size])
-        rows.field("length").add_(rows.field("live"))
-        rows.sample(self.decoder.logits(self._step(rows)))
+        if drafts:
+            self._speculate(rows, drafts, brief)
+            return
+        hidden = self._forward(rows.field("token"), rows.lengthen(), brief)
+        rows.sample(self.decoder.logits(hidden, self._logits[:size]))
         self._outcomes[:size] = rows.outcomes
 
-    def _step(self, rows: Rows, layers: list[int] | None = None) -> torch.Tensor:
-        return self.decoder.forward(rows.field("token"), Batch(rows.field("length"), rows.page_table), layers)
+    def _speculate(self, rows: Rows, drafts: int, brief: bool) -> None:
+        """Sample after every draft as plain decoding would, and keep what follows only right ones."""
+        assert self._drafter is not None
+        size, each = len(rows.words), drafts + 1
+        token, length, live = map(rows.field, ("token", "length", "live"))
+        chains = torch.cat([token[:, None], self._drafter.draft(rows, drafts, brief)], 1)
+        starts = torch.arange(0, size * each + 1, each, dtype=torch.int32, device=self.device)
+        batch = Batch(length.add(live, alpha=each), rows.page_table, starts, each)
+        hidden = self._forward(chains.flatten(), batch, brief)
 
-    def _read(
-        self, tokens: list[int], starts: list[int], rows: Rows, short: bool, layers: list[int] | None = None
-    ) -> torch.Tensor:
-        # One bound on the queries, however few they are, keeps prefills off the kernels for few rows.
-        bounds = self._chunk_tokens, SHORT_CONTEXT if short else None
-        batch = Batch(rows.field("length"), rows.page_table, upload(starts, self.device), *bounds)
-        return self.decoder.forward(upload(tokens, self.device), batch, layers)
-
-    def _score(self, hidden: torch.Tensor, chunks: list[Chunk], starts: list[int]) -> Pending:
-        scored = [
-            (first, chunk) for first, chunk in zip(starts, chunks, strict=False) if not chunk.request.budget
-        ]
-        terms = [
-            (first + i, token, request.params.temperature)
-            for first, (request, start, end) in scored
-            for i, token in enumerate(request.prompt[start + 1 : end + 1])
-        ]
-        pieces = [zip(*terms[i : i + SCORED_ROWS], strict=True) for i in range(0, len(terms), SCORED_ROWS)]
-        wait = _download(torch.cat([self._logprobs(hidden, *piece) for piece in pieces]))
-
-        def results() -> list[Result]:
-            parts = wait().split([end - start for _, (_, start, end) in scored])
-            return [
-                Result(chunk.request, [], part.tolist())
-                for (_, chunk), part in zip(scored, parts, strict=True)
-            ]
-
-        return results
-
-    def _logprobs(
-        self, hidden: torch.Tensor, rows: Sequence[int], tokens: Sequence[int], temperatures: Sequence[float]
-    ) -> torch.Tensor:
-        given, temperature = upload(tokens, self.device), upload(temperatures, self.device, torch.float32)
-        return logprobs(
-            self.decoder.logits(self._take(hidden, rows)), given, temperature=temperature, pdl=PDL
-        )
-
-    def _take(self, matrix: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
-        return matrix.index_select(0, upload(rows, self.device))
+        places = rows.ahead(each)
+        places.sample(self.decoder.logits(hidden, self._logits[: size * each]))
+        picks = places.field("token").unflatten(0, (size, each))
+        self._drafter.learn(chains, picks)
+        right = (chains[:, 1:] == picks[:, :-1]).cumprod(1)
+        accepted = right.sum(1)
+        token.copy_(picks.gather(1, accepted[:, None])[:, 0])
+        length.add_((accepted + 1) * live)
+        picks[:, 1:].masked_fill_(right == 0, _REJECTED)
+        self._outcomes[: size * each] = places.outcomes
 
     def _size(self, count: int) -> int:
         return next(size for size in self._sizes if size >= count)
@@ -152,20 +155,21 @@ class Runner:
         pool = torch.cat([self._rows.words[: len(self._seated)], *words, self._padding])
         place = {request: index for index, request in enumerate([*self._seated, *joining])}
         size = self._size(len(requests))
-        order = [place[request] for request in requests] + [len(place)] * (size - len(requests))
-        self._rows.words[:size] = self._take(pool, order)
+        order = [place[request] for request in requests] + [len(pool) - 1] * (size - len(requests))
+        self._rows.words[:size] = take(pool, order)
         self._seated = requests
 
-    def _warm_up(self, max_batch: int) -> None:
+    def _warm_up(self, shapes: list[graphs.Shape], max_batch: int) -> None:
         """Compile every kernel that steps can need. Schedules change only past a power of two."""
-        layers = self.decoder.distinct_layers()
         one = Rows(self._padding)
         with compile_ahead(self.device):
-            for size in self._sizes:
-                self._step(Rows(self._rows.words[:size]), layers)
-            for size, short in product(graphs.batch_sizes(self._chunk_tokens), (False, True)):
-                hidden = self._read([0] * size, [0, size], one, short, layers)
+            for shape in shapes:
+                self._advance(*shape, brief=True)
+            for size, longest in product(graphs.batch_sizes(self.chunk_tokens), (0, SHORT_CONTEXT + 1)):
+                hidden = self.read([0] * size, [0, size], one, longest, brief=True)
             for size in graphs.batch_sizes(max(max_batch, SCORED_ROWS)):
-                self._logprobs(hidden, [0] * size, [0] * size, [0.0] * size)
+                zeros = torch.zeros(size, dtype=torch.float32, device=self.device)
+                scores(self.decoder.logits(take(hidden, [0] * size)), zeros, zeros)
             Rows(self._padding.clone()).sample(self.decoder.logits(hidden[:1]))
+        self._rows.words[:] = self._padding
         torch.cuda.synchronize(self.device)

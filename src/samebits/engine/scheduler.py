@@ -1,99 +1,220 @@
 """Which tokens run next, and what their results mean for each request.
 
 A step is planned before the results of the one ahead are known. So a request that meets a stop token runs
-one step too many, whose result is dropped. Its pages can be reused at once: the device runs steps in order.
+one step too many, whose result is dropped. The device runs steps in order, so a page can be reused, or
+offered as a prefix, as soon as the last step that writes it has been sent.
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from samebits.engine import pacing
 from samebits.engine.pages import PagePool
-from samebits.engine.request import Request
+from samebits.engine.request import Request, Top
+
+# While other callers' sequences wait for their next token, a prefill is this many times shorter.
+COURTESY = 4
 
 
 class Chunk(NamedTuple):
-    """Positions `start` up to `end` of a prompt."""
+    """Positions `start` up to `end` of a request."""
 
     request: Request
     start: int
     end: int
+    scored: range = range(0)  # those of them that give the log-probability of a prompt token
+    samples: bool = False  # whether its last position gives a new token
+
+
+class Prefill(NamedTuple):
+    chunks: list[Chunk]
+
+
+class Decode(NamedTuple):
+    requests: list[Request]
+    drafts: int  # for each of them
 
 
 class Result(NamedTuple):
-    """What one step gave one request: any number of tokens, each with its log-probability."""
+    """What one step gave one request: new tokens, or with none, the scores of some of its prompt."""
 
     request: Request
     tokens: list[int]
     logprobs: list[float]
+    top: Sequence[Top] = ()
+    drafts: int = 0
+
+
+# A step on its way. Calling it waits for its results.
+Pending = Callable[[], list[Result]]
 
 
 class Scheduler:
-    """First come, first served, and prefill before decode. A request gets all its pages on admission."""
+    """First come, first served. If pages run out, the latest request gives up its own and starts again."""
 
-    def __init__(self, pool: PagePool, max_batch: int, chunk_tokens: int) -> None:
-        self.pool, self.max_batch, self.chunk_tokens = pool, max_batch, chunk_tokens
-        self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []
+    def __init__(
+        self, pool: PagePool, max_batch: int, chunk_tokens: int, pace: pacing.Pacing | None = None
+    ) -> None:
+        self.pool, self.max_batch, self.chunk_tokens, self.pace = pool, max_batch, chunk_tokens, pace
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.counts: Counter[str] = Counter()
+        self._owes_decode = False
 
     def add(self, request: Request) -> None:
-        self._waiting.append(request)
+        if request.inputs:
+            self.waiting.append(request)
+        else:
+            self.finish(request, "length")
 
-    def next_prefill(self) -> list[Chunk]:
-        """The prompt chunks of the next step, if it is a prefill."""
-        self._admit()
-        chunks, room = [], self.chunk_tokens
-        for request in self._running:
-            count = min(request.inputs - request.prefilled, room)
-            if count:
-                chunks.append(Chunk(request, request.prefilled, request.prefilled + count))
-                request.prefilled += count
-                request.issued = int(request.prefilled == len(request.prompt))
-                room -= count
-        return chunks
-
-    def next_decode(self) -> list[Request]:
-        """The requests of the next step, once no prompt is left to prefill."""
-        batch = [request for request in self._running if request.issued < request.budget]
-        for request in batch:
-            request.issued += 1
-        return batch
+    def next_step(self) -> Prefill | Decode | None:
+        """None if nothing can run until the results on their way are accepted, or nothing is left."""
+        if self._owes_decode:
+            self._owes_decode = False
+            return self._next_decode() or self._next_prefill()
+        return self._next_prefill() or self._next_decode()
 
     def accept(self, result: Result) -> None:
         request = result.request
-        if request.budget == 0:
-            request.logprobs += result.logprobs
-            if len(request.logprobs) == request.inputs:
-                self._finish(request, "length")
+        if request.finish_reason is not None:
             return
+        if not result.tokens:
+            request.prompt_logprobs += result.logprobs
+            request.prompt_top += result.top
+            if not request.budget and len(request.prompt_logprobs) == request.inputs:
+                self.finish(request, "length")
+            return
+        accepted, before = len(result.tokens) - 1, len(request.tokens)
+        request.pending -= 1
+        if self.pace:
+            request.sent -= result.drafts - accepted
+            pacing.record(request, result.drafts, accepted)
+            self.counts.update(drafted_tokens=result.drafts, accepted_tokens=accepted)
+        reason = self._append(result)
+        request.top += result.top[: len(request.tokens) - before]
+        self.counts["generated_tokens"] += len(request.tokens) - before
+        if reason != "error":
+            self._publish(request, request.inputs - 1)
+        if reason:
+            self.finish(request, reason)
+
+    def finish(self, request: Request, reason: str) -> None:
+        if request in self.running:
+            self._evict(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
+        if request.text:
+            request.text.close()
+        request.finish_reason = "stop" if request.text and request.text.stopped else reason
+
+    def _append(self, result: Result) -> str | None:
+        """Give a request its tokens, up to any that ends it. Returns why it ended."""
+        request = result.request
         for token, logprob in zip(result.tokens, result.logprobs, strict=True):
-            if request.finish_reason is not None:
-                return
             if math.isnan(logprob):
-                self._finish(request, "error")
-                return
+                return "error"
             request.tokens.append(token)
             request.logprobs.append(logprob)
             if token in request.stops:
-                self._finish(request, "stop")
-            elif len(request.tokens) == request.budget:
-                self._finish(request, "length")
+                return "stop"
+            if request.text:
+                request.text.add(token)
+                if request.text.stopped:
+                    return "stop"
+            if len(request.tokens) == request.budget:
+                return "length"
+        return None
 
-    def clear(self) -> None:
-        """Drop every request that has not finished."""
-        self._waiting.clear()
-        while self._running:
-            self._finish(self._running[-1], "cancelled")
+    def _next_prefill(self) -> Prefill | None:
+        begun = deque(r for r in self.running if not r.decoding and r.sent < r.inputs)
+        if not begun and not (self.waiting and len(self.running) < self.max_batch):
+            return None
+        # Whoever asked for many sequences at once gains nothing if some of them get ahead.
+        caller = (begun or self.waiting)[0].caller
+        courteous = any(r.decoding and r.caller is not caller for r in self.running)
+        room = max(self.chunk_tokens // COURTESY, 1) if courteous else self.chunk_tokens
+        chunks: list[Chunk] = []
+        written: set[int] = set()
+        while room and (request := begun.popleft() if begun else self._admit(written)):
+            chunks.append(chunk := self._chunk(request, room))
+            written.update(request.pages[chunk.start // self.pool.page_size :])
+            room -= chunk.end - chunk.start
+        if not chunks:
+            return None
+        callers = {r.caller for r in self.running if r.decoding}
+        self._owes_decode = bool(callers - {chunks[-1].request.caller})
+        return Prefill(chunks)
 
-    def _admit(self) -> None:
-        while self._waiting and len(self._running) < self.max_batch:
-            pages = self.pool.take(self._waiting[0].footprint)
-            if pages is None:
-                return
-            self._waiting[0].pages = pages
-            self._running.append(self._waiting.popleft())
+    def _chunk(self, request: Request, room: int) -> Chunk:
+        start, end = request.sent, min(request.inputs, request.sent + room)
+        scored = request.unscored[: max(end - request.scored, 0)]
+        request.sent, request.scored = end, request.scored + len(scored)
+        request.decoding = request.budget > 0 and end == request.inputs
+        request.pending += request.decoding
+        self._publish(request, end)
+        return Chunk(request, start, end, scored, request.decoding)
 
-    def _finish(self, request: Request, reason: str) -> None:
-        request.finish_reason = reason
-        self._running.remove(request)
+    def _admit(self, written: set[int]) -> Request | None:
+        """Start the next request, unless it must wait for room, or for a prefix that this step writes."""
+        if not self.waiting or len(self.running) >= self.max_batch:
+            return None
+        request, pool = self.waiting[0], self.pool
+        reusable = request.scored if request.unscored else request.inputs - 1
+        prefixes = pool.match(request.scope, request.span(0, reusable))
+        shared = [prefix.page for prefix in prefixes]
+        own = pool.needed(request.inputs) - len(shared)
+        # With a page spared for each running request, the newcomer is not preempted at once.
+        if not written.isdisjoint(shared) or own + len(self.running) > pool.free_beside(shared):
+            return None
+        pool.share(shared)
+        request.pages, request.prefixes = shared + pool.take(own), [prefix.name for prefix in prefixes]
+        request.sent = len(shared) * pool.page_size
+        if request.cached is None:
+            request.cached = request.sent
+            self.counts.update(prompt_tokens=len(request.prompt), cached_tokens=request.sent)
+        self.running.append(self.waiting.popleft())
+        return request
+
+    def _next_decode(self) -> Decode | None:
+        while batch := [request for request in self.running if request.decoding and request.wanted > 0]:
+            drafts = self.pace.choose(batch) if self.pace else 0
+            if drafts and self._grow(batch, 1 + drafts):
+                return Decode(batch, drafts)
+            if self._grow(batch, 1):
+                return Decode(batch, 0)
+            # Results on their way may free pages, and a request can start again only from known tokens.
+            if any(request.pending for request in self.running):
+                return None
+            self.waiting.appendleft(self.running[-1])
+            self._evict(self.running[-1])
+            self.counts["preemptions"] += 1
+        return None
+
+    def _grow(self, batch: list[Request], positions: int) -> bool:
+        """Send each request that many positions further, if there are pages for all of them."""
+        pool = self.pool
+        short = [r for r in batch if r.sent + positions > len(r.pages) * pool.page_size]
+        lacking = [pool.needed(r.sent + positions) - len(r.pages) for r in short]
+        if sum(lacking) > pool.free:
+            return False
+        for request, count in zip(short, lacking, strict=True):
+            request.pages += pool.take(count)
+        for request in batch:
+            request.sent += positions
+            request.pending += 1
+        return True
+
+    def _publish(self, request: Request, positions: int) -> None:
+        """Offer the pages that its first `positions` fill."""
+        size, names = self.pool.page_size, request.prefixes
+        for index in range(len(names), positions // size):
+            tokens = request.span(index * size, (index + 1) * size)
+            before = names[-1] if names else request.scope
+            names.append(self.pool.publish(before, tokens, request.pages[index]))
+
+    def _evict(self, request: Request) -> None:
+        self.running.remove(request)
         self.pool.give_back(request.pages)
+        request.pages, request.decoding = [], False

@@ -26,14 +26,20 @@ class Batch(NamedTuple):
     q_starts: torch.Tensor | None = None
     max_q_len: int | None = None
     max_seq_len: int | None = None
+    beam_indices: torch.Tensor | None = None
+    shared_prefix: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def owners(self, tokens: int) -> torch.Tensor:
+        """Each token's sequence."""
+        rows = torch.arange(tokens, dtype=torch.int32, device=self.seq_lens.device)
+        return rows if self.q_starts is None else torch.searchsorted(self.q_starts[1:], rows, right=True)
 
     def positions(self, tokens: int) -> torch.Tensor:
         """Each token's place in its sequence."""
         if self.q_starts is None:
             return self.seq_lens - 1
         rows = torch.arange(tokens, dtype=torch.int32, device=self.q_starts.device)
-        ends = self.q_starts[1:]
-        return rows + (self.seq_lens - ends).index_select(0, torch.searchsorted(ends, rows, right=True))
+        return rows + (self.seq_lens - self.q_starts[1:]).index_select(0, self.owners(tokens))
 
 
 def activation_bytes(spec: Spec) -> int:
@@ -71,10 +77,11 @@ class Decoder:
             for kind, layer in zip(spec.layers, weights.layers, strict=True)
         ]
 
-    def forward(
-        self, tokens: torch.Tensor, batch: Batch, layers: Iterable[int] | None = None
-    ) -> torch.Tensor:
-        """The hidden states [T, hidden] of tokens [T], whose keys and values go into the cache."""
+    def forward(self, tokens: torch.Tensor, batch: Batch, brief: bool = False) -> torch.Tensor:
+        """The hidden states [T, hidden] of tokens [T], whose keys and values go into the cache.
+
+        A `brief` pass runs only one layer of each kind, which is enough to compile every kernel.
+        """
         spec, temperature = self.spec, None
         if spec.temperature:
             positions = batch.positions(len(tokens))
@@ -82,7 +89,7 @@ class Decoder:
         hidden = self.weights.embedding.index_select(0, tokens)
         if spec.embedding_scale != 1:
             hidden *= spec.embedding_scale
-        for index in range(len(self.weights.layers)) if layers is None else layers:
+        for index in self.distinct_layers() if brief else range(len(self.weights.layers)):
             layer = self.weights.layers[index]
             _project(self._attend(hidden, index, batch, temperature), layer.out, residual=hidden, out=hidden)
             if layer.experts:
@@ -164,8 +171,8 @@ class Decoder:
         )
         self._add_mlp(hidden, layer, x, None)
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return _project(hidden, self.weights.head, norm=self.weights.norm, out_dtype=torch.float32)
+    def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        return _project(hidden, self.weights.head, norm=self.weights.norm, out=out, out_dtype=torch.float32)
 
     def distinct_layers(self) -> list[int]:
         """One layer of each kind. Between them they run every kernel that the model needs."""
