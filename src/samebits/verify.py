@@ -1,0 +1,212 @@
+"""The contract, checked on one model and machine: the same requests must give the same bits every way."""
+
+import itertools
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from samebits.engine.request import Completion, SamplingParams
+from samebits.llm import LLM, pick_device
+from samebits.models.cache import PAGE_SIZE
+from samebits.numerics import fingerprint
+
+# The first requests have prompts of these lengths, and each grows into a further page.
+SHORT = (1, PAGE_SIZE - 1, PAGE_SIZE + 1)
+NEW_TOKENS = 3 * PAGE_SIZE // 2
+# With one long prompt, they are the probes, which the slower checks run one at a time.
+PROBES = len(SHORT) + 1
+STYLES: list[dict[str, Any]] = [
+    {"temperature": 0.8},
+    {"temperature": 1.0, "top_k": 20, "top_p": 0.9},
+    {"temperature": 1.2, "min_p": 0.05},
+    {},
+]
+
+
+class Outcome(NamedTuple):
+    result: Literal["pass", "fail", "skip"]
+    detail: str
+
+
+class Trace(NamedTuple):
+    """What must not change about a continuation."""
+
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]
+
+
+Traces = Sequence[Trace | Completion]
+
+
+def compare(got: Traces, want: Traces, **evidence: int) -> Outcome:
+    """Bit for bit. `evidence` counts what had to happen for agreement to show anything."""
+    for request, pair in enumerate(zip(got, want, strict=True)):
+        ours, theirs = (zip(t.token_ids, map(float.hex, t.logprobs), strict=True) for t in pair)
+        for place, (one, other) in enumerate(itertools.zip_longest(ours, theirs)):
+            if one != other:
+                return Outcome("fail", f"request {request}, token {place}: {one} in place of {other}")
+    if any(isinstance(done, Completion) and done.finish_reason == "error" for done in (*got, *want)):
+        return Outcome("fail", "the logits were not finite; float16 may have overflowed")
+    counts = {"tokens": sum(len(done.token_ids) for done in want), **evidence}
+    detail = ", ".join(f"{count} {name}" for name, count in counts.items())
+    return Outcome("pass" if all(counts.values()) else "skip", detail)
+
+
+def _crowd(count: int, vocabulary: int, longest: int) -> tuple[list[list[int]], list[SamplingParams]]:
+    """Each prompt repeats a phrase, so that a drafter has something to find."""
+    rng = random.Random(0)
+    lengths = [*SHORT, longest, *(rng.randint(1, longest) for _ in range(count - PROBES))]
+    prompts = [(rng.choices(range(vocabulary), k=7) * length)[:length] for length in lengths]
+    params = [
+        SamplingParams(
+            max_tokens=NEW_TOKENS if i < PROBES else rng.randint(2, NEW_TOKENS // 2),
+            seed=i,
+            ignore_eos=True,
+            **STYLES[i % len(STYLES)],
+        )
+        for i in range(count)
+    ]
+    return prompts, params
+
+
+class Verifier:
+    """Takes the arguments of `LLM`. Each check is against plain decoding of a crowd of `requests`."""
+
+    def __init__(
+        self,
+        model: str,
+        device: str | None = None,
+        dtype: torch.dtype | None = None,
+        quantize: str | None = None,
+        speculate: str | Literal[False] = "auto",
+        prefix_cache: bool = True,
+        requests: int | None = None,
+        **options: Any,
+    ) -> None:
+        from samebits import checkpoint
+
+        chosen = pick_device(device)
+        self.fingerprint = fingerprint(chosen)
+        self._checkpoint = checkpoint.load(model, chosen, dtype, quantize)
+        self._speculate, self._prefix_cache, self._on_gpu = speculate, prefix_cache, chosen.type == "cuda"
+        usual, longest = (200, 1100) if self._on_gpu else (12, 100)
+        count = requests or usual
+        self._plain = {"speculate": False, "prefix_cache": False, "max_batch": min(count, 256), **options}
+        self._current: tuple[dict[str, Any], LLM] | None = None
+        room = self._engine().context - NEW_TOKENS
+        if room < max(SHORT):
+            raise ValueError(f"verify needs a context of at least {max(SHORT) + NEW_TOKENS} tokens")
+        self._prompts, self._params = _crowd(count, self._checkpoint.spec.vocabulary, min(longest, room))
+        self._want = self._engine().generate(self._prompts, self._params)
+
+    def checks(self) -> dict[str, Callable[[], Outcome]]:
+        return {
+            "Alone and in a crowd": self._alone,
+            "Another order, in chunks": self._reordered,
+            "Rescoring": self._rescored,
+            "Prefill in place of decode": self._resumed,
+            "Streaming": self._streamed,
+            "One of n samples": self._among_samples,
+            "Prefix cache": self._from_prefixes,
+            "Preemption": self._preempted,
+            "Without CUDA graphs": self._eager,
+            "Speculation: auto": self._drafted_by_lookup,
+            "Speculation: draft model": self._drafted_by_model,
+        }
+
+    def _engine(self, **changes: Any) -> LLM:
+        """The plain engine with those changes. All share the weights, and only one has a cache at a time."""
+        if self._current is None or self._current[0] != changes:
+            if self._current is not None:
+                self._current[1].release_cache()
+            self._current = changes, LLM(self._checkpoint, **{**self._plain, **changes})
+        return self._current[1]
+
+    def _probes(self) -> list[tuple[list[int], SamplingParams]]:
+        return list(zip(self._prompts, self._params, strict=True))[:PROBES]
+
+    def _singly(self, llm: LLM) -> list[Completion]:
+        return [llm.generate([prompt], params)[0] for prompt, params in self._probes()]
+
+    def _alone(self) -> Outcome:
+        return compare(self._singly(self._engine()), self._want[:PROBES], others=len(self._want) - 1)
+
+    def _reordered(self) -> Outcome:
+        want, llm = self._want, self._engine()
+        scheduler = llm.engine.scheduler
+        usual, scheduler.chunk_tokens = scheduler.chunk_tokens, 3 * PAGE_SIZE + 1
+        got = llm.generate(self._prompts[::-1], self._params[::-1])
+        scheduler.chunk_tokens = usual
+        return compare(got[::-1], want)
+
+    def _rescored(self) -> Outcome:
+        want = self._want
+        scores = self._engine().score([done.prompt_token_ids + done.token_ids for done in want])
+        got = [
+            Trace(done.token_ids, each[len(done.prompt_token_ids) - 1 :])
+            for done, each in zip(want, scores, strict=True)
+        ]
+        return compare(got, want)
+
+    def _resumed(self) -> Outcome:
+        """The first half of each answer becomes part of its prompt."""
+        prompts, params, want = [], [], []
+        for done, given in zip(self._want, self._params, strict=True):
+            half = len(done.token_ids) // 2
+            prompts.append(done.prompt_token_ids + done.token_ids[:half])
+            params.append(replace(given, max_tokens=given.max_tokens - half))
+            want.append(Trace(done.token_ids[half:], done.logprobs[half:]))
+        return compare(self._engine().generate(prompts, params), want)
+
+    def _streamed(self) -> Outcome:
+        updates = list(self._engine().stream(*self._probes()[-1]))
+        got = Trace([t for u in updates for t in u.token_ids], [p for u in updates for p in u.logprobs])
+        return compare([got], [self._want[PROBES - 1]])
+
+    def _among_samples(self) -> Outcome:
+        want = self._want[:PROBES]
+        params = [replace(given, n=3) for given in self._params[:PROBES]]
+        return compare(self._engine().generate(self._prompts[:PROBES], params)[::3], want)
+
+    def _from_prefixes(self) -> Outcome:
+        if not self._prefix_cache:
+            return Outcome("skip", "it is turned off")
+        want, llm = self._want, self._engine(prefix_cache=True)
+        llm.generate(self._prompts, SamplingParams(max_tokens=1))
+        got = llm.generate(self._prompts, self._params)
+        return compare(got, want, cached=llm.stats().cached_tokens)
+
+    def _preempted(self) -> Outcome:
+        """The cache has room for only one of the short requests to reach its end."""
+        want, llm = self._want[: len(SHORT)], self._engine(cache_tokens=max(SHORT) + NEW_TOKENS)
+        got = llm.generate(self._prompts[: len(SHORT)], self._params[: len(SHORT)])
+        return compare(got, want, preempted=llm.stats().preemptions)
+
+    def _eager(self) -> Outcome:
+        if not self._on_gpu or not self._plain.get("graphs", True):
+            return Outcome("skip", "no check here uses graphs")
+        return compare(self._engine(graphs=False).generate(self._prompts, self._params), self._want)
+
+    def _drafted_by_lookup(self) -> Outcome:
+        return self._drafted("auto") if self._speculate else Outcome("skip", "it is turned off")
+
+    def _drafted_by_model(self) -> Outcome:
+        if not self._speculate or self._speculate == "auto":
+            return Outcome("skip", "no draft model was given")
+        return self._drafted(self._speculate)
+
+    def _drafted(self, speculate: str) -> Outcome:
+        """Singly too, because a full batch gets no drafts."""
+        want, llm = self._want, self._engine(speculate=speculate)
+        scheduler = llm.engine.scheduler
+        assert scheduler.pace is not None
+        # A draft model is checked even if it is too slow to pay.
+        scheduler.pace = scheduler.pace._replace(round_cost=0)
+        got = self._singly(llm) + llm.generate(self._prompts, self._params)
+        stats = llm.stats()
+        return compare(
+            got, want[:PROBES] + want, drafted=stats.drafted_tokens, accepted=stats.accepted_tokens
+        )
