@@ -1,5 +1,6 @@
 """Low-latency LLM decode kernels in Triton that give the same bits in any batch."""
 
+from samebits.engine.beams import Beam
 from samebits.engine.engine import Stats
 from samebits.engine.job import Job
 from samebits.engine.request import Completion, SamplingParams, Update
@@ -18,6 +19,7 @@ from samebits.ops.sample import logprobs, sample
 __all__ = [
     "LLM",
     "NUMERICS_VERSION",
+    "Beam",
     "Completion",
     "Fp8Weight",
     "Job",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 
+from samebits.engine.beams import MAX_WIDTH, Beam, Search
 from samebits.engine.drafters import Drafting
 from samebits.engine.engine import Engine, Stats
 from samebits.engine.job import Job, OnUpdate
@@ -21,6 +22,7 @@ from samebits.settings import check_flag, check_size
 
 if TYPE_CHECKING:
     from samebits.checkpoint import Checkpoint
+    from samebits.checkpoint.update import Named
 
 Model: TypeAlias = "str | os.PathLike[str] | Checkpoint"
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -155,6 +157,7 @@ class LLM:
         requests = self._requests("prompt", prompt, params, streamed=True)
 
         def updates() -> Generator[Update, None, None]:
+            self.engine.loop.check_can_wait()
             arrived: queue.SimpleQueue[Update] = queue.SimpleQueue()
             job, left = self.engine.loop.submit(requests, arrived.put), len(requests)
             try:
@@ -169,6 +172,44 @@ class LLM:
 
         return updates()
 
+    def beam_search(
+        self,
+        prompt: Prompt,
+        width: int = 4,
+        max_tokens: int = 64,
+        *,
+        length_penalty: float = 1.0,
+        stop_token_ids: Collection[int] = (),
+        ignore_eos: bool = False,
+    ) -> list[Beam]:
+        """The `width` best continuations by beam search, best first. Other requests wait meanwhile."""
+        check_size("width", width, most=MAX_WIDTH)
+        if not isinstance(length_penalty, int | float) or not -16 <= length_penalty <= 16:
+            raise ValueError(f"length_penalty is {length_penalty!r}; it must be a number from -16 to 16")
+        params = SamplingParams(max_tokens=max_tokens, stop_token_ids=stop_token_ids, ignore_eos=ignore_eos)
+        (request,) = self._requests("prompt", prompt, params)
+        search = Search(request.prompt, width, request.budget, length_penalty, request.stops)
+        with self.engine.loop.paused(), self.engine.loop.on_stream():
+            paths = search.run(self.engine.runner, self.engine.scheduler.pool)
+        beams = []
+        for path in paths:
+            stopped, text = path.tokens[-1] in request.stops, self._text(request.prompt)
+            shown = text.of(path.tokens[: -1 if stopped else None]) if text else ""
+            score = path.score(length_penalty)
+            beams.append(Beam(shown, path.tokens, path.logprobs, score, "stop" if stopped else "length"))
+        return beams
+
+    def update_weights(self, named_tensors: "Named") -> None:
+        """Overwrite some or all weights, by their Hugging Face names, and empty the prefix cache.
+
+        Requests made before end on the old weights. If a name, shape or dtype is wrong, nothing is changed.
+        """
+        from samebits import checkpoint
+
+        with self.engine.loop.paused():
+            self.engine.scheduler.pool.forget()
+            checkpoint.update(self._checkpoint, named_tensors)
+
     def stats(self) -> Stats:
         return self.engine.stats()
 
@@ -182,6 +223,7 @@ class LLM:
 
     def _run(self, name: str, prompts: Any, params: Params) -> list[Completion]:
         """Check every prompt before any runs. A caller that is interrupted leaves nothing behind."""
+        self.engine.loop.check_can_wait()
         prompts = listed(name, prompts)
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
@@ -209,8 +251,8 @@ class LLM:
         ids = self._codec.token_ids(name, prompt, room=min(p.max_tokens, 1))
         budget = min(p.max_tokens, self.context - len(ids))
         seed = secrets.randbits(53) if p.seed is None else p.seed
-        stops = frozenset(p.stop_token_ids).union(() if p.ignore_eos else self._checkpoint.stop_tokens)
         scope = None if self._prefix_cache else object()
+        stops = frozenset(p.stop_token_ids).union(() if p.ignore_eos else self._checkpoint.stop_tokens)
         return [
             Request(ids, p, budget, seed, index, stops, self._text(ids, p.stop, streamed), scope)
             for index in range(p.n)

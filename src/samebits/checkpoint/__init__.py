@@ -1,5 +1,6 @@
 """Hugging Face checkpoints in, a `Spec` and `Weights` out. Nothing else knows their names or formats."""
 
 from samebits.checkpoint.loader import Checkpoint, load, random_checkpoint
+from samebits.checkpoint.update import update
 
-__all__ = ["Checkpoint", "load", "random_checkpoint"]
+__all__ = ["Checkpoint", "load", "random_checkpoint", "update"]

@@ -29,17 +29,21 @@ class Assembly:
     reader: Reader
 
     def weights(self) -> Weights:
-        spec, reader = self.names.spec, self.reader
-        module = embedding_module(self.names, reader.tensors)
-        embedding = reader.stack({module: spec.vocabulary}, "weight", reader.dtype, spec.hidden)
-        layers = tuple(self._layer(index) for index in range(len(spec.layers)))
-        norm = self._norm(self.names.final_norm())
-        if spec.logit_scale != 1:
-            # A norm rounds once, after its weights, so a factor that they hold in float32 costs no accuracy.
-            norm = Norm(norm.weight.float() * spec.logit_scale, norm.eps)
-        return Weights(embedding, layers, norm, self._head(embedding, module))
+        module = embedding_module(self.names, self.reader.tensors)
+        embedding = self.embedding(module)
+        layers = tuple(self._layer(index) for index in range(len(self.names.spec.layers)))
+        return Weights(embedding, layers, self.final_norm(), self.head(embedding, module))
 
-    def _head(self, embedding: torch.Tensor, embedding_module: str) -> Projection:
+    def embedding(self, module: str) -> torch.Tensor:
+        spec = self.names.spec
+        return self.reader.stack({module: spec.vocabulary}, "weight", self.reader.dtype, spec.hidden)
+
+    def final_norm(self) -> Norm:
+        norm, scale = self._norm(self.names.final_norm()), self.names.spec.logit_scale
+        # A norm rounds once, after its weights, so a factor that they hold in float32 costs no accuracy.
+        return norm if scale == 1 else Norm(norm.weight.float() * scale, norm.eps)
+
+    def head(self, embedding: torch.Tensor, embedding_module: str) -> Projection:
         source, scheme = self.names.head(), self.schemes.get(self.names.head_module)
         # Writers leave the head in 16 bits whether or not their config exempts it, so its scale decides.
         if scheme and f"{self.names.head_module}.{scheme.weight_scale}" in self.reader.tensors:
@@ -56,16 +60,22 @@ class Assembly:
         return not torch.equal(*(tensors.take(f"{m}.weight", embedding.shape, embedding.dtype) for m in pair))
 
     def _layer(self, index: int) -> Layer:
-        fields = {field: self._field(source) for field, source in self.names.layer(index).items()}
+        fields = {field: self.field(source) for field, source in self.names.layer(index).items()}
         if latent := self.names.latent(index):
-            fields["latent"], fields["out"] = self._latent(latent, fields["attention_norm"])
-        if (mixture := self.names.spec.mixture) and (layouts := self.names.experts(index)):
-            source = next((s for s in layouts if s.first_tensor in self.reader.tensors), layouts[0])
-            fields["experts"], apart = read_experts(self.reader, source, mixture, self.schemes)
-            fields |= {field: self._field(source) for field, source in apart.items()}
+            fields["latent"], fields["out"] = self.latent(latent, fields["attention_norm"])
+        if self.names.spec.layers[index].routed:
+            fields |= self.experts(index)
         return Layer(**fields)
 
-    def _latent(self, source: LatentSource, attention_norm: Norm) -> tuple[LatentWeights, Projection]:
+    def experts(self, index: int) -> dict[str, Any]:
+        """The fields of a routed layer's MLP."""
+        mixture, layouts = self.names.spec.mixture, self.names.experts(index)
+        assert mixture is not None
+        source = next((s for s in layouts if s.first_tensor in self.reader.tensors), layouts[0])
+        experts, apart = read_experts(self.reader, source, mixture, self.schemes)
+        return {"experts": experts} | {field: self.field(source) for field, source in apart.items()}
+
+    def latent(self, source: LatentSource, attention_norm: Norm) -> tuple[LatentWeights, Projection]:
         latent = self.names.spec.latent
         assert latent is not None
         query, key_value, out = map(self._stored, (source.query, source.key_value, source.out))
@@ -73,7 +83,7 @@ class Assembly:
         query_norm = self._norm(source.query_norm) if source.query_norm else attention_norm
         return LatentWeights(self._norm(source.norm), query, query_norm), out
 
-    def _field(self, source: Source) -> Any:
+    def field(self, source: Source) -> Any:
         if isinstance(source, NormSource):
             return self._norm(source)
         if isinstance(source, VectorSource):

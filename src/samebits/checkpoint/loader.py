@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -16,17 +16,26 @@ from samebits.checkpoint.files import CONFIG, MODELOPT_CONFIG, Files
 from samebits.checkpoint.names import Names
 from samebits.checkpoint.projections import QUANTIZE_MODES, Reader
 from samebits.checkpoint.schemes import MXFP4, Scheme, read_schemes
-from samebits.checkpoint.tensors import RandomTensors, StoredTensors
+from samebits.checkpoint.tensors import GivenTensors, RandomTensors, StoredTensors
 from samebits.checkpoint.text import read_stop_tokens, read_tokenizer
 from samebits.models.spec import Spec, Weights
 from samebits.operands import HALVES
 from samebits.ops.checks import need_choice
 
 
+class Recipe(NamedTuple):
+    """How named tensors became the weights."""
+
+    names: Names
+    schemes: dict[str, Scheme]
+    quantize: str | None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
     spec: Spec
     weights: Weights
+    recipe: Recipe
     stop_tokens: frozenset[int] = frozenset()
     tokenizer: PreTrainedTokenizerBase | None = None
 
@@ -58,9 +67,9 @@ def load(
         tensors = StoredTensors(shards, lambda share: bar.update(task, completed=share))
         dtype = dtype or _half(config, tensors.peek(f"{embedding_module(names, tensors)}.weight").dtype)
         weights = Assembly(names, schemes, Reader(tensors, device, dtype, quantize)).weights()
-    _check_leftovers(names, tensors)
+    check_leftovers(names, tensors)
     spec = dataclasses.replace(names.spec, tied=weights.head.weight is weights.embedding)
-    return Checkpoint(spec, weights, stop_tokens, tokenizer)
+    return Checkpoint(spec, weights, Recipe(names, schemes, quantize), stop_tokens, tokenizer)
 
 
 def random_checkpoint(
@@ -78,7 +87,7 @@ def random_checkpoint(
         # Random attention pulls a sequence's states together, until they all pick the same few experts. They
         # stay apart if the embedding is as large as what all the layers add to it.
         weights.embedding.mul_((len(spec.layers) * spec.hidden) ** 0.5 / spec.embedding_scale)
-    return Checkpoint(spec, weights)
+    return Checkpoint(spec, weights, Recipe(names, schemes, quantize))
 
 
 def _check_arguments(dtype: torch.dtype | None, quantize: str | None) -> None:
@@ -104,7 +113,7 @@ def _half(config: dict[str, Any], stored: torch.dtype | None = None) -> torch.dt
     return torch.float16 if own in ("float16", torch.float16) else torch.bfloat16
 
 
-def _check_leftovers(names: Names, tensors: StoredTensors) -> None:
+def check_leftovers(names: Names, tensors: StoredTensors | GivenTensors) -> None:
     left = sorted(name for name in tensors.untaken if not names.is_unused(name))
     if left:
         more = f" and {len(left) - 3} more" if len(left) > 3 else ""

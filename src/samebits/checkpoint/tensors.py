@@ -1,7 +1,7 @@
-"""Sources of named tensors: safetensors files, or a seeded generator."""
+"""Sources of named tensors: safetensors files, a caller's own, or a seeded generator."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -17,6 +17,19 @@ class Tensors(Protocol):
 
     def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """A tensor that is fit to be copied into one of this shape and dtype. It may be on any device."""
+
+
+def _fitted(name: str, tensor: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    allowed = FLOATS if dtype in FLOATS else (dtype,)
+    if tensor.dtype not in allowed:
+        needed = " or ".join(map(str, allowed))
+        raise ValueError(f"tensor {name} has dtype {tensor.dtype}; the config calls for {needed}")
+    # Writers differ on whether a scale keeps its dimensions of size 1.
+    if list(tensor.squeeze().shape) != [size for size in shape if size != 1]:
+        raise ValueError(f"tensor {name} has shape {list(tensor.shape)}; the config calls for {list(shape)}")
+    if dtype == torch.float16 != tensor.dtype and torch.stack(tensor.aminmax()).half().isinf().any():
+        raise ValueError(f"tensor {name} has values too large for float16; load it as bfloat16")
+    return tensor.view(tuple(shape))
 
 
 class StoredTensors:
@@ -46,21 +59,28 @@ class StoredTensors:
             return shard.get_tensor(name)
 
     def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        tensor = self.peek(name)
-        allowed = FLOATS if dtype in FLOATS else (dtype,)
-        if tensor.dtype not in allowed:
-            needed = " or ".join(map(str, allowed))
-            raise ValueError(f"tensor {name} has dtype {tensor.dtype}; the config calls for {needed}")
-        # Writers differ on whether a scale keeps its dimensions of size 1.
-        if list(tensor.squeeze().shape) != [size for size in shape if size != 1]:
-            raise ValueError(
-                f"tensor {name} has shape {list(tensor.shape)}; the config calls for {list(shape)}"
-            )
-        if dtype == torch.float16 != tensor.dtype and torch.stack(tensor.aminmax()).half().isinf().any():
-            raise ValueError(f"tensor {name} has values too large for float16; load it as bfloat16")
+        tensor = _fitted(name, self.peek(name), shape, dtype)
         self.untaken.discard(name)
         self._on_take(1 - len(self.untaken) / len(self._shards))
-        return tensor.view(tuple(shape))
+        return tensor
+
+
+class GivenTensors:
+    """Tensors in memory. Any that is not `given` comes from those `kept`."""
+
+    def __init__(self, given: Mapping[str, torch.Tensor], kept: Mapping[str, torch.Tensor]) -> None:
+        self._given, self._kept = given, kept
+        self.untaken = set(given)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._given
+
+    def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        tensor = self._given.get(name, self._kept.get(name))
+        if tensor is None:
+            raise ValueError(f"tensor {name} is missing; it is stored as one with others that are given")
+        self.untaken.discard(name)
+        return _fitted(name, tensor, shape, dtype)
 
 
 class RandomTensors:

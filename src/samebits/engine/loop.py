@@ -34,6 +34,10 @@ class Loop:
             raise RuntimeError("the cache has been released; call retake_cache first")
         return self.runner
 
+    def check_can_wait(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise RuntimeError("on_update cannot wait for the engine, whose thread it runs on")
+
     def submit(self, requests: list[Request], on_update: OnUpdate | None = None) -> Job:
         self.need_runner()
         job = Job(requests, on_update, self._notice_cancel)
@@ -54,8 +58,7 @@ class Loop:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Inside, every job submitted before has ended, and later ones wait. The device is the caller's."""
-        if threading.current_thread() is self._thread:
-            raise RuntimeError("on_update cannot wait for the engine, whose thread it runs on")
+        self.check_can_wait()
         with self._turn:
             try:
                 with self._lock:
@@ -70,6 +73,14 @@ class Loop:
                 with self._lock:
                     held, self._held = self._held or [], None
                     self._post(held)
+
+    @contextlib.contextmanager
+    def on_stream(self) -> Iterator[None]:
+        """Inside, this thread is set up to send steps."""
+        # torch gives a new thread its thread count only when asked, and the CPU's bits depend on it.
+        torch.get_num_threads()
+        with self.stream or contextlib.nullcontext(), torch.inference_mode():
+            yield
 
     def _synchronize(self) -> None:
         if self.stream is not None:
@@ -89,11 +100,9 @@ class Loop:
                 self._inbox.append(job)
 
     def _work(self) -> None:
-        # torch gives a new thread its thread count only when asked, and the CPU's bits depend on it.
-        torch.get_num_threads()
         while True:
             try:
-                with self.stream or contextlib.nullcontext(), torch.inference_mode():
+                with self.on_stream():
                     self._drain()
             except BaseException as error:  # It is raised again in the threads that wait for results.
                 self._fail(error)

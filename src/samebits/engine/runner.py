@@ -64,9 +64,8 @@ class Runner:
         self._sizes = list(range(1, max_batch + 1))
         self._graphs: dict[graphs.Shape, torch.cuda.CUDAGraph] = {}
         if self.device.type == "cuda":
-            self._sizes = graphs.batch_sizes(max_batch)
-            shapes = graphs.step_shapes(max_batch, drafter is not None)
-            self._warm_up(shapes, max_batch)
+            shapes = self.warm_up()
+            torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()
             if use_graphs:
                 self._graphs = graphs.capture(self._advance, shapes, self.device)
@@ -159,9 +158,14 @@ class Runner:
         self._rows.words[:size] = take(pool, order)
         self._seated = requests
 
-    def _warm_up(self, shapes: list[graphs.Shape], max_batch: int) -> None:
-        """Compile every kernel that steps can need. Schedules change only past a power of two."""
-        one = Rows(self._padding)
+    def warm_up(self) -> list[graphs.Shape]:
+        """Compile every kernel that steps can need, and pad decode steps to the shapes that this returns.
+
+        Schedules change only past a power of two.
+        """
+        max_batch, one = len(self._rows.words), Rows(self._padding)
+        self._sizes = graphs.batch_sizes(max_batch)
+        shapes = graphs.step_shapes(max_batch, self._drafter is not None)
         with compile_ahead(self.device):
             for shape in shapes:
                 self._advance(*shape, brief=True)
@@ -172,4 +176,4 @@ class Runner:
                 scores(self.decoder.logits(take(hidden, [0] * size)), zeros, zeros)
             Rows(self._padding.clone()).sample(self.decoder.logits(hidden[:1]))
         self._rows.words[:] = self._padding
-        torch.cuda.synchronize(self.device)
+        return shapes

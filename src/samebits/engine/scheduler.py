@@ -62,6 +62,7 @@ class Scheduler:
         self.running: list[Request] = []
         self.counts: Counter[str] = Counter()
         self._owes_decode = False
+        self._blocked: Request | None = None  # found too few pages, and none has been given back since
 
     def add(self, request: Request) -> None:
         if request.inputs:
@@ -86,15 +87,17 @@ class Scheduler:
             if not request.budget and len(request.prompt_logprobs) == request.inputs:
                 self.finish(request, "length")
             return
-        accepted, before = len(result.tokens) - 1, len(request.tokens)
+        before, reason = len(request.tokens), self._append(result)
+        kept = len(request.tokens) - before
         request.pending -= 1
+        request.top += result.top[:kept]
+        self.counts["generated_tokens"] += kept
         if self.pace:
+            accepted = max(kept - 1, 0)
             request.sent -= result.drafts - accepted
             pacing.record(request, result.drafts, accepted)
-            self.counts.update(drafted_tokens=result.drafts, accepted_tokens=accepted)
-        reason = self._append(result)
-        request.top += result.top[: len(request.tokens) - before]
-        self.counts["generated_tokens"] += len(request.tokens) - before
+            self.counts["drafted_tokens"] += result.drafts
+            self.counts["accepted_tokens"] += accepted
         if reason != "error":
             self._publish(request, request.inputs - 1)
         if reason:
@@ -129,7 +132,7 @@ class Scheduler:
 
     def _next_prefill(self) -> Prefill | None:
         begun = deque(r for r in self.running if not r.decoding and r.sent < r.inputs)
-        if not begun and not (self.waiting and len(self.running) < self.max_batch):
+        if not begun and not self._may_admit():
             return None
         # Whoever asked for many sequences at once gains nothing if some of them get ahead.
         caller = (begun or self.waiting)[0].caller
@@ -156,17 +159,25 @@ class Scheduler:
         self._publish(request, end)
         return Chunk(request, start, end, scored, request.decoding)
 
+    def _may_admit(self) -> bool:
+        return (
+            bool(self.waiting) and self.waiting[0] is not self._blocked and len(self.running) < self.max_batch
+        )
+
     def _admit(self, written: set[int]) -> Request | None:
         """Start the next request, unless it must wait for room, or for a prefix that this step writes."""
-        if not self.waiting or len(self.running) >= self.max_batch:
+        if not self._may_admit():
             return None
         request, pool = self.waiting[0], self.pool
         reusable = request.scored if request.unscored else request.inputs - 1
         prefixes = pool.match(request.scope, request.span(0, reusable))
         shared = [prefix.page for prefix in prefixes]
         own = pool.needed(request.inputs) - len(shared)
+        if not written.isdisjoint(shared):
+            return None
         # With a page spared for each running request, the newcomer is not preempted at once.
-        if not written.isdisjoint(shared) or own + len(self.running) > pool.free_beside(shared):
+        if own + len(self.running) > pool.free_beside(shared):
+            self._blocked = request
             return None
         pool.share(shared)
         request.pages, request.prefixes = shared + pool.take(own), [prefix.name for prefix in prefixes]
@@ -217,4 +228,4 @@ class Scheduler:
     def _evict(self, request: Request) -> None:
         self.running.remove(request)
         self.pool.give_back(request.pages)
-        request.pages, request.decoding = [], False
+        request.pages, request.decoding, self._blocked = [], False, None

@@ -37,6 +37,12 @@ class Text:
         if self._undecoded:
             self._extend()
 
+    def of(self, tokens: list[int]) -> str:
+        """The whole text, from all its tokens at once."""
+        self._undecoded += tokens
+        self.close()
+        return self.whole
+
     def take(self) -> str:
         """What is new since the last call, short of anything that may yet become a stop string."""
         start, end = self._taken, len(self.whole)

@@ -1,0 +1,129 @@
+"""New values for loaded weights, by their Hugging Face names, written where the old ones are."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from samebits.checkpoint.assembly import Assembly, embedding_module
+from samebits.checkpoint.loader import Checkpoint, check_leftovers
+from samebits.checkpoint.names import NormSource, ProjectionSource, VectorSource
+from samebits.checkpoint.projections import Reader
+from samebits.checkpoint.tensors import GivenTensors
+from samebits.models.spec import Layer, Weights
+
+Named = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+
+
+class _Part(NamedTuple):
+    """Weights that are built together, from the tensors of some modules."""
+
+    modules: list[str]
+    old: Any
+    build: Callable[[], Any]
+
+
+def update(checkpoint: Checkpoint, named: Named) -> None:
+    """Replace some or all of the weights. If any name, shape or dtype is wrong, none is changed."""
+    weights, given = checkpoint.weights, _by_name(named)
+    names, schemes, quantize = checkpoint.recipe
+    kept = dict(pair for i, layer in enumerate(weights.layers) for pair in _rows(names.layer(i), layer))
+    tensors = GivenTensors(given, kept)
+    reader = Reader(tensors, weights.embedding.device, weights.embedding.dtype, quantize)
+    touched = {name.rsplit(".", depth)[0] for name in given for depth in range(name.count(".") + 1)}
+    parts = [p for p in _parts(Assembly(names, schemes, reader), weights) if touched.intersection(p.modules)]
+    # Each part is built twice, to check it and then to keep it, so that only one is in memory at a time.
+    for part in parts:
+        if _form(part.build()) != _form(part.old):
+            raise ValueError(f"the tensors of {part.modules[0]} are not quantised as those loaded were")
+    check_leftovers(names, tensors)
+    for part in parts:
+        for old, new in zip(_leaves(part.old), _leaves(part.build()), strict=True):
+            old.copy_(new)
+
+
+def _by_name(named: Any) -> dict[str, torch.Tensor]:
+    wrong = "named_tensors must be a dict of tensors by name, or (name, tensor) pairs"
+    given = {}
+    if not isinstance(named, Iterable):
+        raise TypeError(wrong)
+    for pair in named.items() if isinstance(named, Mapping) else named:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise TypeError(wrong)
+        name, tensor = pair
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+        if name in given:
+            raise ValueError(f"tensor {name} is given twice")
+        given[name] = tensor
+    return given
+
+
+def _rows(sources: Mapping[str, Any], layer: Layer) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors that a layer's projections hold just as they were given, so that any may be left out."""
+    for field, source in sources.items():
+        if isinstance(source, ProjectionSource):
+            for leaf in ("weight", "bias"):
+                if isinstance(stacked := getattr(getattr(layer, field), leaf), torch.Tensor):
+                    pieces = stacked.split_with_sizes(list(source.parts.values()))
+                    yield from zip((f"{module}.{leaf}" for module in source.parts), pieces, strict=True)
+
+
+def _parts(assembly: Assembly, weights: Weights) -> Iterator[_Part]:
+    names = assembly.names
+    if weights.head.weight is weights.embedding:
+        modules = [names.embedding_module, names.head_module]
+        yield _Part(modules, weights.embedding, partial(_tied, assembly))
+    else:
+        module, quantised = names.embedding_module, not isinstance(weights.head.weight, torch.Tensor)
+        scheme = assembly.schemes[names.head_module] if quantised else None
+        yield _Part([module], weights.embedding, partial(assembly.embedding, module))
+        yield _Part(
+            [names.head_module], weights.head, partial(assembly.reader.projection, names.head(), scheme)
+        )
+    yield _Part(_modules(names.final_norm()), weights.norm, assembly.final_norm)
+    for index, layer in enumerate(weights.layers):
+        for field, source in names.layer(index).items():
+            yield _Part(_modules(source), getattr(layer, field), partial(assembly.field, source))
+        if latent := names.latent(index):
+            modules = [module for source in latent if source for module in _modules(source)]
+            yield _Part(
+                modules, (layer.latent, layer.out), partial(assembly.latent, latent, layer.attention_norm)
+            )
+        if layouts := names.experts(index):
+            blocks = [module.rpartition(".")[0] for layout in layouts for module in layout.router.parts]
+            old = {"experts": layer.experts, "gate_up": layer.gate_up, "down": layer.down}
+            yield _Part(blocks, old, partial(assembly.experts, index))
+
+
+def _tied(assembly: Assembly) -> torch.Tensor:
+    module = embedding_module(assembly.names, assembly.reader.tensors)
+    embedding = assembly.embedding(module)
+    head = assembly.head(embedding, module)
+    if head.weight is not embedding:
+        raise ValueError(f"{assembly.names.head_module} differs from {module}, to which this model ties it")
+    return embedding
+
+
+def _modules(source: NormSource | VectorSource | ProjectionSource) -> list[str]:
+    if isinstance(source, ProjectionSource):
+        return list(source.parts)
+    if isinstance(source, VectorSource):
+        return [source.name]
+    return [source.module] if source.module else []
+
+
+def _leaves(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif dataclasses.is_dataclass(value):
+        yield from _leaves(vars(value))
+    elif isinstance(value, dict | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+
+
+def _form(value: Any) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in _leaves(value)]
