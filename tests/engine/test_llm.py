@@ -12,21 +12,11 @@ import triton
 import samebits as sb
 from samebits.bench.models import SHAPES
 from samebits.checkpoint import load, random_checkpoint
-from tests.support.checkpoints import TINY, save_tiny, their_logits
+from tests.support.checkpoints import save_tiny, their_logits
+from tests.support.engines import VOCABULARY
 from tests.support.prompts import mixed_params, random_prompts
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("tiny model")]
-VOCABULARY = TINY["vocab_size"]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("tiny"), "qwen3", eos_token_id=None)
-
-
-@pytest.fixture(scope="module")
-def llm(folder, device):
-    return sb.LLM(folder, device, max_batch=32)
 
 
 def greedy(tokens, **more):
@@ -156,6 +146,10 @@ def test_bad_input_is_named(llm, prompts, params, message):
         {"top_k": 1.5},
         {"seed": 2**63},
         {"stop_token_ids": 3},
+        {"stop": [""]},
+        {"n": 0},
+        {"top_logprobs": 21},
+        {"prompt_logprobs": 1},
     ],
 )
 def test_bad_settings_are_named(wrong):
@@ -175,7 +169,7 @@ def test_an_interrupted_call_leaves_nothing_behind(llm):
     assert llm.generate(prompts, params) == want
 
 
-def test_threads_take_turns(llm):
+def test_threads_share_the_engine(llm):
     prompts, params = random_prompts(6, VOCABULARY, 40), mixed_params(6, 10)
     with ThreadPoolExecutor(3) as pool:
         apart = [done for (done,) in pool.map(llm.generate, prompts, params)]
@@ -184,14 +178,18 @@ def test_threads_take_turns(llm):
 
 @pytest.mark.gpu
 @pytest.mark.xdist_group("start-up")
-@pytest.mark.parametrize("graphs", [True, False])
-def test_no_compile_and_no_host_sync_after_start_up(tmp_path, graphs):
+@pytest.mark.parametrize(
+    ("graphs", "speculate"), [(True, False), (False, False), (True, "auto"), (False, "auto")]
+)
+def test_no_compile_and_no_host_sync_after_start_up(tmp_path, graphs, speculate):
     """A geometry of its own, so that no other test has compiled its kernels."""
     llm = sb.LLM(
         save_tiny(tmp_path, hidden_size=192 + 64 * graphs, max_position_embeddings=4096),
         "cuda",
+        speculate=speculate,
         max_batch=40,
         graphs=graphs,
+        prefix_cache=False,
     )
     compiles = []
     with triton.knobs.runtime.scope():
@@ -209,6 +207,8 @@ def test_no_compile_and_no_host_sync_after_start_up(tmp_path, graphs):
                     assert len(llm.generate(prompts, mixed_params(len(prompts), 20))) == len(
                         llm.score(prompts)
                     )
+                ranked = greedy(40, n=count, temperature=0.5, top_logprobs=3, prompt_logprobs=True)
+                assert len(list(llm.stream([1] * count, ranked))) >= count
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert not compiles
@@ -222,7 +222,7 @@ def test_memory_is_the_weights_the_cache_and_little_more():
     checkpoint = random_checkpoint(config, torch.device("cuda"))
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    llm = sb.LLM(checkpoint, cache_tokens=1 << 16)
+    llm = sb.LLM(checkpoint, cache_tokens=1 << 16, prefix_cache=False)
     for length in (*range(500, 9000, 700), 20000):
         llm.generate([[1] * length], greedy(2))
         llm.score([[1] * length])

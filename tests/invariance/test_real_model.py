@@ -71,6 +71,32 @@ def test_log_probabilities_are_as_close_to_float32_as_bf16_transformers(llm, dev
     assert errors(ours, exact)[0] <= errors(theirs(torch.bfloat16), exact)[0]
 
 
+def test_a_stop_string_cuts_the_text_and_the_stream(llm):
+    prompt, params = "One, two, three, four,", sb.SamplingParams(max_tokens=8, seed=0, stop=["e, si"])
+    updates, (done,) = list(llm.stream(prompt, params)), llm.generate(prompt, params)
+    assert (done.text, done.finish_reason, len(done.token_ids)) == (" fiv", "stop", 3)
+    assert "".join(update.text for update in updates) == done.text and updates[-1].completion == done
+
+
+def test_beams_are_those_of_transformers_but_for_near_ties(llm, device):
+    """Theirs are in float32, so beams may trade places where their scores are within BF16's error."""
+    prompt = llm.chat_prompt([{"role": "user", "content": "What is the capital of France?"}])
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
+    options = {"do_sample": False, "output_scores": True, "return_dict_in_generate": True}
+    theirs = model.generate(
+        torch.tensor([prompt], device=device),
+        num_beams=4,
+        num_return_sequences=4,
+        max_new_tokens=10,
+        **options,
+    )
+    texts = llm.tokenizer.batch_decode(theirs.sequences[:, len(prompt) :], skip_special_tokens=True)
+    ours = llm.beam_search(prompt, 4, 10)
+    assert ours[0].text == texts[0] and ours[0].finish_reason == "stop"
+    assert [beam.score for beam in ours] == pytest.approx(theirs.sequences_scores.tolist(), abs=0.03)
+    assert {beam.text for beam in ours if beam.score > ours[-1].score + 0.03} <= set(texts)
+
+
 def test_any_batch_gives_the_same_tokens_and_bits(llm, crowd, device):
     prompts, params, together = crowd
     for size in range(1, 64) if device.type == "cuda" else (1, 2, 3, 9, 17):

@@ -14,9 +14,8 @@ SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 
 
 @contextlib.contextmanager
-def compiling_for(arch):
-    """Inside, ops on CPU tensors compile and do not run. Yields the list that collects the kernels."""
-    compiled = []
+def _planning_for(arch, heard):
+    """Inside, ops on CPU tensors do not run. `heard` gets each launch, and what Triton compiled for it."""
     driver = SimpleNamespace(
         get_current_device=lambda: arch,
         get_current_stream=lambda device: 0,
@@ -27,12 +26,39 @@ def compiling_for(arch):
         kernel = launch.kernel.run(
             pointers, *launch.constants, *last, grid=launch.grid, warmup=True, **launch.options
         )
-        assert kernel.metadata.shared <= SHARED_BYTES[arch], launch.constants
-        compiled.append(kernel)
+        heard(launch, kernel)
 
     with (
         routed_to(Target(arch, 132, SHARED_BYTES[arch])),
         mock.patch.object(Launch, "start", start),
         mock.patch.object(triton.runtime.driver, "_active", driver),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def compiling_for(arch):
+    """Inside, ops on CPU tensors compile and do not run. Yields the list that collects the kernels."""
+    compiled = []
+
+    def check(launch, kernel):
+        assert kernel.metadata.shared <= SHARED_BYTES[arch], launch.constants
+        compiled.append(kernel)
+
+    with _planning_for(arch, check):
         yield compiled
+
+
+@contextlib.contextmanager
+def listing_variants(arch):
+    """Inside, ops neither compile nor run. Yields the set that collects what they would have compiled."""
+    variants = set()
+
+    def skip(kernel, key, *about):
+        variants.add((kernel.__name__, key))
+
+    with (
+        _planning_for(arch, lambda launch, kernel: None),
+        mock.patch.object(triton.JITFunction, "_do_compile", skip),
+    ):
+        yield variants

@@ -1,0 +1,33 @@
+"""With no GPU: start-up asks for every kernel variant that requests go on to need."""
+
+import pytest
+
+import samebits as sb
+from samebits.checkpoint import load
+from tests.support.checkpoints import CPU
+from tests.support.engines import VOCABULARY, save_model
+from tests.support.offline import listing_variants
+from tests.support.prompts import mixed_params, random_prompts
+
+pytestmark = pytest.mark.large
+
+
+@pytest.mark.parametrize("drafter", ["none", "lookup", "model"])
+def test_no_variant_is_new_after_start_up(tmp_path, drafter):
+    """No kernel runs, so every token is 0 and every draft is right."""
+    model = load(save_model(tmp_path, max_position_embeddings=4096), CPU)
+    speculate = {"none": False, "lookup": "auto", "model": model}[drafter]
+    llm = sb.LLM(model, speculate=speculate, max_batch=20, cache_tokens=1 << 15)
+    if speculate:
+        llm.engine.scheduler.pace = llm.engine.scheduler.pace._replace(round_cost=0)
+    with listing_variants(90) as variants:
+        with llm.engine.loop.paused():
+            llm.engine.runner.warm_up()
+        warmed = set(variants)
+        for count in (1, 2, 3, 7, 16, 17, 20):
+            llm.generate(random_prompts(count, VOCABULARY, 300), mixed_params(count, 20))
+            ranked = sb.SamplingParams(max_tokens=9, n=count, top_logprobs=3, prompt_logprobs=True)
+            llm.generate([[1] * count], ranked)
+        llm.generate([[2] * 2100], sb.SamplingParams(max_tokens=20))
+    assert warmed and variants == warmed
+    assert (llm.stats().accepted_tokens > 0) == bool(speculate)

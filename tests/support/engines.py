@@ -1,0 +1,19 @@
+"""The tiny model of the engine's tests. One geometry and one `max_batch`, so that a GPU compiles once."""
+
+import samebits as sb
+from tests.support.checkpoints import TINY, save_tiny
+
+VOCABULARY = TINY["vocab_size"]
+
+
+def save_model(folder, **overrides):
+    return save_tiny(folder, "qwen3", eos_token_id=None, **overrides)
+
+
+def tiny_llm(folder, device, **options):
+    return sb.LLM(folder, device, max_batch=32, **options)
+
+
+def assert_idle(llm):
+    stats = llm.stats()
+    assert (stats.running, stats.waiting, stats.free_pages) == (0, 0, stats.pages)
