@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import samebits as sb
 from tests.support.prompts import MODEL
+from tests.support.talker import save_talker
 
 ROOT = Path(__file__).parent.parent
 
@@ -22,6 +24,22 @@ ROOT = Path(__file__).parent.parent
     ],
 )
 def test_examples(page):
+    run_examples(page)
+
+
+@pytest.mark.large
+@pytest.mark.xdist_group("server")
+def test_the_servers_example(tmp_path, monkeypatch):
+    from tests.support.serving import NAME, serving
+
+    pytest.importorskip("openai")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with serving(sb.LLM(save_talker(tmp_path), "cpu")) as server:
+        run_examples("docs/server.md", NAME, server.url)
+
+
+def run_examples(page, model=MODEL, url=""):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
     assert "assert" in code
-    exec(compile(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", MODEL), page, "exec"), {})
+    code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model).replace("http://127.0.0.1:8000/v1", url)
+    exec(compile(code, page, "exec"), {})
