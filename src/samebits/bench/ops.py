@@ -7,7 +7,7 @@ from samebits.bench.attention import decode_suite, merge_suite, prefill_suite, s
 from samebits.bench.experts import experts_suite, routing_suite
 from samebits.bench.linear import FORMATS, MAIN, UNSEEN, linear_suite
 from samebits.bench.report import Measurement
-from samebits.bench.speculation import speculation_suite
+from samebits.bench.speculation import draft_step_suite, speculation_suite
 
 SUITES: dict[str, Callable[[str], Iterator[Measurement]]] = {
     "linear": partial(linear_suite, problems=MAIN, counts=(1, 2, 4, 8)),
@@ -20,5 +20,6 @@ SUITES: dict[str, Callable[[str], Iterator[Measurement]]] = {
     "merge": merge_suite,
     "routing": routing_suite,
     "experts": experts_suite,
+    "draft-step": draft_step_suite,
     "speculation": speculation_suite,
 }

@@ -3,16 +3,20 @@
 `python -m samebits.bench.speculation` takes any model, and runs on the CPU too.
 """
 
+import random
+import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import typer
 
 from samebits import checkpoint
+from samebits.bench.models import PROMPT_TOKENS, REPEATS, SHAPES
 from samebits.bench.report import Measurement
 from samebits.bench.speculation_prompts import PROMPTS
-from samebits.engine.request import Completion, SamplingParams
+from samebits.engine.pacing import DRAFT_SIZES, Pacing
+from samebits.engine.request import Completion, Request, SamplingParams
 from samebits.llm import LLM, pick_device
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -64,6 +68,40 @@ def speculation_suite(suite: str) -> Iterator[Measurement]:
         for outcome in measure(model, speculate, SamplingParams(max_tokens=MAX_TOKENS, seed=0)):
             assert outcome.plain_time is not None
             yield Measurement(suite, f"{names}, {outcome}", outcome.time, peers={"plain": outcome.plain_time})
+
+
+class _Longest(Pacing):
+    def choose(self, batch: Sequence[Request]) -> int:
+        return DRAFT_SIZES[-1]
+
+
+def step_times(loaded: checkpoint.Checkpoint, prompt_tokens: int, tokens: int) -> tuple[float, float]:
+    """Microseconds at batch 1 for a step with the most drafts, their lookup included, and for a plain one."""
+    rng = random.Random(0)
+
+    def run(llm: LLM, count: int) -> tuple[float, int]:
+        prompt, before = rng.choices(range(llm.spec.vocabulary), k=prompt_tokens), llm.stats().accepted_tokens
+        start = time.perf_counter()
+        llm.generate([prompt], SamplingParams(max_tokens=count, ignore_eos=True))
+        return time.perf_counter() - start, count - 1 - (llm.stats().accepted_tokens - before)
+
+    def step_time(llm: LLM) -> float:
+        prefill = statistics.median(run(llm, 1)[0] for _ in range(REPEATS))
+        runs = [run(llm, tokens) for _ in range(REPEATS)]
+        return statistics.median((took - prefill) / steps for took, steps in runs) * 1e6
+
+    cache_tokens = 4 * (prompt_tokens + tokens)
+    drafting = LLM(loaded, speculate="auto", max_batch=1, cache_tokens=cache_tokens)
+    drafting.engine.scheduler.pace = _Longest(drafting.context, 0, 0)
+    return step_time(drafting), step_time(LLM(loaded, max_batch=1, cache_tokens=cache_tokens))
+
+
+def draft_step_suite(suite: str) -> Iterator[Measurement]:
+    for model in ("llama-3.2-1b", "llama-3.1-8b"):
+        loaded = checkpoint.random_checkpoint(SHAPES[model], pick_device(None))
+        drafted, plain = step_times(loaded, PROMPT_TOKENS, 2 * MAX_TOKENS)
+        case = f"{model} (random weights), a step of {DRAFT_SIZES[-1] + 1} tokens"
+        yield Measurement(suite, case, drafted, peers={"plain": plain})
 
 
 def main(
