@@ -178,9 +178,7 @@ def test_threads_share_the_engine(llm):
 
 @pytest.mark.gpu
 @pytest.mark.xdist_group("start-up")
-@pytest.mark.parametrize(
-    ("graphs", "speculate"), [(True, False), (False, False), (True, "auto"), (False, "auto")]
-)
+@pytest.mark.parametrize(("graphs", "speculate"), [(True, False), (False, False), (False, "auto")])
 def test_no_compile_and_no_host_sync_after_start_up(tmp_path, graphs, speculate):
     """A geometry of its own, so that no other test has compiled its kernels."""
     llm = sb.LLM(

@@ -9,6 +9,7 @@ import samebits as sb
 from samebits.checkpoint import load, update
 from tests.support.checkpoints import CPU, edited_tensors, our_logits, read_tensors, save_tiny
 from tests.support.engines import VOCABULARY, assert_idle, save_model, tiny_llm
+from tests.support.fp8_checkpoints import FORMATS, save_fp8
 from tests.support.moe_checkpoints import MIXTURES, save_mixture, save_mxfp4
 from tests.support.prompts import mixed_params, random_prompts
 
@@ -20,7 +21,7 @@ KEYS = "model.layers.1.self_attn.k_proj.weight"
 def changed(folder, only=""):
     """Shuffle the folder's tensors whose names hold `only`, and return them."""
     with edited_tensors(folder) as tensors:
-        new = {name: t.roll(1, -1).contiguous() for name, t in tensors.items() if only in name}
+        new = {name: t.flatten().roll(1).view(t.shape) for name, t in tensors.items() if only in name}
         tensors |= new
     return new
 
@@ -35,10 +36,12 @@ def test_an_update_equals_a_fresh_load(folder, tmp_path, device, only):
     assert before != llm.generate(PROMPTS, PARAMS) == tiny_llm(tmp_path, device).generate(PROMPTS, PARAMS)
 
 
-@pytest.mark.parametrize("form", [*MIXTURES, "tied", "biases", "fp8", "mxfp4"])
+@pytest.mark.parametrize("form", [*MIXTURES, "tied", "biases", "fp8", "mxfp4", *FORMATS])
 def test_every_form_of_checkpoint_updates(tmp_path, form):
     if form in MIXTURES:
         folder = save_mixture(tmp_path, form)
+    elif form in FORMATS:
+        save_fp8(save_tiny(tmp_path / "plain"), folder := tmp_path / "fp8", FORMATS[form])
     elif form == "mxfp4":
         folder = save_mxfp4(save_mixture(tmp_path / "plain", "gpt_oss"), tmp_path / form)
     else:

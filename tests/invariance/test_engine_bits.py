@@ -15,10 +15,10 @@ from tests.support.prompts import mixed_params, random_prompts
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("tiny model")]
 
-PROMPT = random.Random(0).choices(range(VOCABULARY), k=70)
-# So cool that the tiny model repeats itself, and a lookup is sometimes right.
+# With few tokens and a low temperature the tiny model repeats itself, so a lookup is often right.
+PROMPT = random.Random(0).choices(range(4), k=70)
 PARAMS = sb.SamplingParams(
-    max_tokens=70, temperature=0.1, top_p=0.95, seed=3, top_logprobs=3, prompt_logprobs=True
+    max_tokens=70, temperature=0.2, top_p=0.95, seed=3, top_logprobs=3, prompt_logprobs=True
 )
 DRAFTERS = ["none", "lookup", "model"]
 
@@ -62,9 +62,10 @@ def test_under_200_concurrent_mixed_requests(make, alone):
         replace(p, n=1 + (i % 20 == 0), top_logprobs=i % 9 * (i % 7 == 0), prompt_logprobs=i % 11 == 0)
         for i, p in enumerate(mixed_params(200, 8))
     ]
-    jobs = [llm.submit(prompt, p) for prompt, p in zip(prompts[:100], others, strict=False)]
-    ours = llm.submit(PROMPT, PARAMS)
-    jobs += [llm.submit(prompt, p) for prompt, p in zip(prompts[100:], others[100:], strict=True)]
+    with llm.engine.loop.paused():
+        jobs = [llm.submit(prompt, p) for prompt, p in zip(prompts[:100], others, strict=False)]
+        ours = llm.submit(PROMPT, PARAMS)
+        jobs += [llm.submit(prompt, p) for prompt, p in zip(prompts[100:], others[100:], strict=True)]
     for job in jobs[::13]:
         job.cancel()
     assert ours.result() == [alone]

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import samebits as sb
+from samebits.checkpoint import load
 from tests.support.asserts import errors
 from tests.support.prompts import MODEL, mixed_params
 
@@ -95,6 +96,16 @@ def test_beams_are_those_of_transformers_but_for_near_ties(llm, device):
     assert ours[0].text == texts[0] and ours[0].finish_reason == "stop"
     assert [beam.score for beam in ours] == pytest.approx(theirs.sequences_scores.tolist(), abs=0.03)
     assert {beam.text for beam in ours if beam.score > ours[-1].score + 0.03} <= set(texts)
+
+
+@pytest.mark.slow
+def test_a_real_draft_model_changes_no_bit(device):
+    larger = load("HuggingFaceTB/SmolLM2-360M-Instruct", device)
+    plain, fast = (sb.LLM(larger, speculate=s, max_batch=1, cache_tokens=256) for s in (False, MODEL))
+    prompts = [TEXT[:100], "def mean(values):"]
+    params = [sb.SamplingParams(max_tokens=12, temperature=t, seed=1) for t in (0.8, 0)]
+    assert fast.generate(prompts, params) == plain.generate(prompts, params)
+    assert fast.stats().accepted_tokens > 0
 
 
 def test_any_batch_gives_the_same_tokens_and_bits(llm, crowd, device):
