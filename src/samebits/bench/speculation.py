@@ -1,0 +1,118 @@
+"""Tokens a step with speculation, on real weights, and on a GPU the time beside plain decoding.
+
+`python -m samebits.bench.speculation` takes any model, and runs on the CPU too.
+"""
+
+import random
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import typer
+
+from samebits import checkpoint
+from samebits.bench.models import PROMPT_TOKENS, REPEATS, SHAPES
+from samebits.bench.report import Measurement
+from samebits.bench.speculation_prompts import PROMPTS
+from samebits.engine.pacing import DRAFT_SIZES, Pacing
+from samebits.engine.request import Completion, Request, SamplingParams
+from samebits.llm import LLM, pick_device
+
+SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+MAX_TOKENS = 128
+
+
+class Outcome(NamedTuple):
+    task: str
+    tokens: int
+    steps: int
+    time: float  # microseconds a token, prefill included
+    plain_time: float | None  # on a GPU
+
+    def __str__(self) -> str:
+        return f"{self.task}, {self.tokens} tokens, {self.tokens / self.steps:.2f} a step"
+
+
+def _answer(llm: LLM, prompts: list[str], params: SamplingParams) -> tuple[list[Completion], float]:
+    """One at a time and only once, since a drafter remembers what it has seen. Also the microseconds."""
+    asked = [llm.chat_prompt([{"role": "user", "content": prompt}]) for prompt in prompts]
+    start = time.perf_counter()
+    answers = [done for ids in asked for done in llm.generate([ids], params)]
+    return answers, (time.perf_counter() - start) * 1e6
+
+
+def measure(model: str, speculate: str, params: SamplingParams) -> Iterator[Outcome]:
+    loaded = checkpoint.load(model, pick_device(None))
+    llm = LLM(loaded, speculate=speculate, max_batch=1, cache_tokens=2048)
+    plain = LLM(loaded, max_batch=1, cache_tokens=2048) if llm.device.type == "cuda" else None
+    for engine in (llm, plain) if plain else ():
+        _answer(engine, ["Hello"], params)
+    for task, prompts in PROMPTS.items():
+        before = llm.stats().accepted_tokens
+        answers, took = _answer(llm, prompts, params)
+        tokens, plain_time = sum(len(done.token_ids) for done in answers), None
+        if plain:
+            wanted, plain_took = _answer(plain, prompts, params)
+            if answers != wanted:
+                raise AssertionError(f"speculation changed an answer to a {task} prompt")
+            plain_time = plain_took / tokens
+        yield Outcome(
+            task, tokens, tokens - (llm.stats().accepted_tokens - before), took / tokens, plain_time
+        )
+
+
+def speculation_suite(suite: str) -> Iterator[Measurement]:
+    for model, speculate in ((SMALL, "auto"), (LARGER, "auto"), (LARGER, SMALL)):
+        names = " with ".join(name.rpartition("/")[2] for name in (model, speculate))
+        for outcome in measure(model, speculate, SamplingParams(max_tokens=MAX_TOKENS, seed=0)):
+            assert outcome.plain_time is not None
+            yield Measurement(suite, f"{names}, {outcome}", outcome.time, peers={"plain": outcome.plain_time})
+
+
+class _Longest(Pacing):
+    def choose(self, batch: Sequence[Request]) -> int:
+        return DRAFT_SIZES[-1]
+
+
+def step_times(loaded: checkpoint.Checkpoint, prompt_tokens: int, tokens: int) -> tuple[float, float]:
+    """Microseconds at batch 1 for a step with the most drafts, their lookup included, and for a plain one."""
+    rng = random.Random(0)
+
+    def run(llm: LLM, count: int) -> tuple[float, int]:
+        prompt, before = rng.choices(range(llm.spec.vocabulary), k=prompt_tokens), llm.stats().accepted_tokens
+        start = time.perf_counter()
+        llm.generate([prompt], SamplingParams(max_tokens=count, ignore_eos=True))
+        return time.perf_counter() - start, count - 1 - (llm.stats().accepted_tokens - before)
+
+    def step_time(llm: LLM) -> float:
+        prefill = statistics.median(run(llm, 1)[0] for _ in range(REPEATS))
+        runs = [run(llm, tokens) for _ in range(REPEATS)]
+        return statistics.median((took - prefill) / steps for took, steps in runs) * 1e6
+
+    cache_tokens = 4 * (prompt_tokens + tokens)
+    drafting = LLM(loaded, speculate="auto", max_batch=1, cache_tokens=cache_tokens)
+    drafting.engine.scheduler.pace = _Longest(drafting.context, 0, 0)
+    return step_time(drafting), step_time(LLM(loaded, max_batch=1, cache_tokens=cache_tokens))
+
+
+def draft_step_suite(suite: str) -> Iterator[Measurement]:
+    for model in ("llama-3.2-1b", "llama-3.1-8b"):
+        loaded = checkpoint.random_checkpoint(SHAPES[model], pick_device(None))
+        drafted, plain = step_times(loaded, PROMPT_TOKENS, 2 * MAX_TOKENS)
+        case = f"{model} (random weights), a step of {DRAFT_SIZES[-1] + 1} tokens"
+        yield Measurement(suite, case, drafted, peers={"plain": plain})
+
+
+def main(
+    model: str = SMALL, speculate: str = "auto", max_tokens: int = MAX_TOKENS, temperature: float = 0.0
+) -> None:
+    """Print the tokens a step for each task, and on a GPU the speed-up."""
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=0)
+    for outcome in measure(model, speculate, params):
+        speed_up = f", {outcome.plain_time / outcome.time:.2f}x plain decoding" if outcome.plain_time else ""
+        print(f"{outcome}{speed_up}", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)
