@@ -232,8 +232,9 @@ def test_verify_fails_on_one_changed_bit(tiny, monkeypatch):
 
     monkeypatch.setattr(sb.LLM, "score", off_by_a_bit)
     status, printed = tiny("verify", "--requests", 4, "--speculate", "off")
-    assert status.startswith("samebits: 1 of ") and "request 2, token 47" in printed.out
-    assert [name for name, result in verdicts(printed.out).items() if result == "fail"] == ["Rescoring"]
+    assert status.startswith("samebits: 2 of ") and "request 2, token 47" in printed.out
+    failed = [name for name, result in verdicts(printed.out).items() if result == "fail"]
+    assert failed == ["Rescoring", "Beam search"]
 
 
 def test_serve_answers_on_loopback_and_stops_when_interrupted(folder, llm):

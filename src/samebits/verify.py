@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from samebits.engine.request import Completion, SamplingParams
-from samebits.llm import LLM, pick_device
+from samebits.llm import LLM, Model, pick_device
 from samebits.models.cache import PAGE_SIZE
 from samebits.numerics import fingerprint
 
@@ -18,6 +18,7 @@ SHORT = (1, PAGE_SIZE - 1, PAGE_SIZE + 1)
 NEW_TOKENS = 3 * PAGE_SIZE // 2
 # With one long prompt, they are the probes, which the slower checks run one at a time.
 PROBES = len(SHORT) + 1
+BEAMS, BEAM_TOKENS = 4, 8
 STYLES: list[dict[str, Any]] = [
     {"temperature": 0.8},
     {"temperature": 1.0, "top_k": 20, "top_p": 0.9},
@@ -91,7 +92,12 @@ class Verifier:
         chosen = pick_device(device)
         self.fingerprint = fingerprint(chosen)
         self._checkpoint = checkpoint.load(model, chosen, dtype, quantize)
-        self._speculate, self._prefix_cache, self._on_gpu = speculate, prefix_cache, chosen.type == "cuda"
+        self._draft = checkpoint.load(speculate, chosen) if speculate and speculate != "auto" else None
+        self._speculates, self._prefix_cache, self._on_gpu = (
+            bool(speculate),
+            prefix_cache,
+            chosen.type == "cuda",
+        )
         usual, longest = (200, 1100) if self._on_gpu else (12, 100)
         count = requests or usual
         self._plain = {"speculate": False, "prefix_cache": False, "max_batch": min(count, 256), **options}
@@ -110,6 +116,7 @@ class Verifier:
             "Prefill in place of decode": self._resumed,
             "Streaming": self._streamed,
             "One of n samples": self._among_samples,
+            "Beam search": self._beams,
             "Prefix cache": self._from_prefixes,
             "Preemption": self._preempted,
             "Without CUDA graphs": self._eager,
@@ -142,14 +149,24 @@ class Verifier:
         scheduler.chunk_tokens = usual
         return compare(got[::-1], want)
 
-    def _rescored(self) -> Outcome:
-        want = self._want
-        scores = self._engine().score([done.prompt_token_ids + done.token_ids for done in want])
-        got = [
-            Trace(done.token_ids, each[len(done.prompt_token_ids) - 1 :])
-            for done, each in zip(want, scores, strict=True)
+    def _scores(self, prompts: Sequence[list[int]], answers: Traces) -> list[Trace]:
+        pairs = list(zip(prompts, answers, strict=True))
+        scores = self._engine().score([[*prompt, *answer.token_ids] for prompt, answer in pairs])
+        return [
+            Trace(answer.token_ids, each[len(prompt) - 1 :])
+            for (prompt, answer), each in zip(pairs, scores, strict=True)
         ]
-        return compare(got, want)
+
+    def _rescored(self) -> Outcome:
+        return compare(self._scores(self._prompts, self._want), self._want)
+
+    def _beams(self) -> Outcome:
+        prompt = self._prompts[PROBES - 1]
+        # Each beam takes up to two pages beside the prompt's.
+        llm = self._engine(cache_tokens=len(prompt) + 2 * BEAMS * PAGE_SIZE)
+        beams = llm.beam_search(prompt, BEAMS, BEAM_TOKENS, ignore_eos=True)
+        got = [Trace(beam.token_ids, beam.logprobs) for beam in beams]
+        return compare(got, self._scores([prompt] * len(got), got), beams=len(got))
 
     def _resumed(self) -> Outcome:
         """The first half of each answer becomes part of its prompt."""
@@ -191,14 +208,12 @@ class Verifier:
         return compare(self._engine(graphs=False).generate(self._prompts, self._params), self._want)
 
     def _drafted_by_lookup(self) -> Outcome:
-        return self._drafted("auto") if self._speculate else Outcome("skip", "it is turned off")
+        return self._drafted("auto") if self._speculates else Outcome("skip", "it is turned off")
 
     def _drafted_by_model(self) -> Outcome:
-        if not self._speculate or self._speculate == "auto":
-            return Outcome("skip", "no draft model was given")
-        return self._drafted(self._speculate)
+        return self._drafted(self._draft) if self._draft else Outcome("skip", "no draft model was given")
 
-    def _drafted(self, speculate: str) -> Outcome:
+    def _drafted(self, speculate: Model) -> Outcome:
         """Singly too, because a full batch gets no drafts."""
         want, llm = self._want, self._engine(speculate=speculate)
         scheduler = llm.engine.scheduler
