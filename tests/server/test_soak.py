@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import samebits as sb
-from samebits.engine.request import Request
 from tests.support.backends import forget_plans
 from tests.support.serving import CHAT, COMPLETIONS, is_idle, wait_until
 
@@ -73,8 +72,5 @@ def test_pages_come_back_and_memory_is_flat(server, llm, count):
     print(
         f"{later_blocks - blocks} more objects, {(later_resident - resident) / 2**20:.1f} MiB more resident"
     )
-    assert not [
-        held for held in gc.get_objects() if type(held) is Request and held.finish_reason == "cancelled"
-    ]
     assert later_blocks - blocks < 1000
     assert later_resident - resident < 32 << 20

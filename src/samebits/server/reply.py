@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 
 from fastapi import Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -71,11 +72,17 @@ class Reply(Response):
         # The log-probabilities of a batch of long prompts take a while to write out.
         return await run_in_threadpool(lambda: JSONResponse(self._answer.whole(self._completions())))
 
+    def _chunk_event(self, index: int, update: Update) -> str | None:
+        chunk = self._answer.chunk(index, update)
+        return None if chunk is None else _event(chunk)
+
     async def _events(self, samples: Samples) -> AsyncIterator[str]:
         try:
             async for index, update in self._updates(samples):
-                if chunk := self._answer.chunk(index, update):
-                    yield _event(chunk)
+                # A last update can bring the log-probabilities of a whole prompt.
+                write = partial(self._chunk_event, index, update)
+                if event := await run_in_threadpool(write) if update.completion else write():
+                    yield event
         except ClientDisconnect:
             return
         except ApiError as error:
