@@ -27,7 +27,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="linear, linear-batch, linear-formats, linear-unseen, attention, attention-prefill, "
-            "attention-sharing, merge, routing, experts, or all."
+            "attention-sharing, merge, routing, experts, draft-step, speculation, or all."
         ),
     ] = None,
     model: Annotated[
