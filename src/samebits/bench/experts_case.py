@@ -10,9 +10,9 @@ from samebits.operands import FP8
 from samebits.ops.experts import run
 from samebits.ops.experts_launch import ExpertsArgs, Options
 from samebits.ops.experts_rule import Schedule
+from samebits.ops.rows import quantize
 from samebits.reference.experts import Projection
 from samebits.reference.linear import dequantize, epilogue
-from samebits.reference.rows import transform
 
 
 class Layer(NamedTuple):
@@ -57,8 +57,8 @@ class ExpertsCase:
         self.ids = [places[(ids + turn * k) % count] for turn in range(self.copies)]
         stored = [t for p in (self.gate_up, self.down) for t in (p.data, p.scale) if t is not None]
         self.bytes = len(ids.unique()) * sum(t[0].nbytes for t in stored)
-        quantize = "token" if layer.format == "fp8" else None
-        self.options = Options((layer.format,) * 2, activation=layer.activation, quantize=quantize)
+        x_scale = "token" if layer.format == "fp8" else None
+        self.options = Options((layer.format,) * 2, activation=layer.activation, quantize=x_scale)
 
     def call(self, index: int, schedule: Schedule | None = None) -> torch.Tensor:
         operands = (*self.gate_up[:3], *self.down[:3], self.weights, self.ids[index])
@@ -78,8 +78,11 @@ class ExpertsCase:
     def _product(self, p: Projection, expert: int, x: torch.Tensor) -> torch.Tensor:
         weight = torch.empty(p.data.shape[1], x.shape[1], device=x.device)
         dequantize(weight, 0, p.data[expert], None if p.scale is None else p.scale[expert], None)
-        stored, scale = transform(x, None, None, self.options.quantize, None)
-        return (stored.float() if scale is None else stored.float() * scale) @ weight.T
+        if self.options.quantize is None:
+            return x.float() @ weight.T
+        # On a GPU torch divides by a reciprocal, whose last bit can round a row's ties the other way.
+        stored, scale = quantize(x, self.options.quantize)
+        return stored.float() * scale @ weight.T
 
     def expected(self) -> torch.Tensor:
         total = torch.zeros_like(self.x, dtype=torch.float32)

@@ -37,6 +37,9 @@ class Outcome(NamedTuple):
 def _answer(llm: LLM, prompts: list[str], params: SamplingParams) -> tuple[list[Completion], float]:
     """One at a time and only once, since a drafter remembers what it has seen. Also the microseconds."""
     asked = [llm.chat_prompt([{"role": "user", "content": prompt}]) for prompt in prompts]
+    # The first prompt of each length has its prefill planned, which only one of two engines would pay for.
+    for ids in asked:
+        llm.generate([[0] * len(ids)], SamplingParams(max_tokens=1))
     start = time.perf_counter()
     answers = [done for ids in asked for done in llm.generate([ids], params)]
     return answers, (time.perf_counter() - start) * 1e6

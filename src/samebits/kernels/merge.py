@@ -140,6 +140,7 @@ class MergeConfig:
     d: int
     to_base_2: float
     block_m: int
+    prefetch: bool
     pdl: bool
 
 
@@ -149,6 +150,12 @@ def merge_states_kernel(p: MergeArgs, s: tl.tuple, rows: tl.int32, count: tl.int
     pdl.release(c)
     row = tl.program_id(0).to(tl.int64) * c.block_m + tl.arange(0, c.block_m)
     token, head, live = row // c.heads, row % c.heads, row < rows
+    if c.prefetch:
+        for i in tl.static_range(len(p.outs)):
+            pdl.prefetch(head_start(p.outs[i], s.outs[i][1:], token, head), tl.where(live, c.d, 0), c)
+            pdl.prefetch(
+                head_start(p.lses[i], s.lses[i][1:], token, head), tl.where(live, c.heads - head, 0), c
+            )
     pdl.wait(c)
     total = empty(c.block_m, triton.next_power_of_2(c.d))
     for i in tl.static_range(len(p.outs)):

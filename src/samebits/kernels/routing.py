@@ -39,6 +39,7 @@ class RoutingConfig:
     group_lanes: int
     positions: int
     warps: int
+    hasty: bool  # let the next kernel start ahead of the wait
     pdl: bool
 
 
@@ -109,11 +110,14 @@ def routing_kernel(p: RoutingArgs, s: tl.tuple, c: tl.constexpr) -> None:
     """`out` and `indices` are contiguous [rows, k]."""
     biased: tl.constexpr = p.bias is not None
     row = tl.program_id(0).to(tl.int64)
-    pdl.release(c)
+    if c.hasty:
+        pdl.release(c)
     if biased:
         if row == 0:
             pdl.prefetch(p.bias, c.width * s.bias[0], c)
     pdl.wait(c)
+    if not c.hasty:
+        pdl.release(c)
     position = tl.arange(0, c.positions)
     column, exists = _column(position, c)
     merit = _load(p.x + row * s.x[0], s.x[1], column, exists)

@@ -17,6 +17,10 @@ from samebits.reference import merge as reference
 # More tensors than this are stacked first, since each one is unrolled in the kernel.
 MAX_TENSORS = 8
 MAX_WIDTH = 4096
+# Up to this many values, latency counts: blocks are small, and ask L2 for theirs ahead of the wait.
+FEW_VALUES = 1 << 17
+# A block's values and warps.
+SMALL_BLOCK, LARGE_BLOCK = (512, 4), (2048, 4)
 
 States = torch.Tensor | Sequence[torch.Tensor]
 
@@ -127,9 +131,14 @@ def _plan(
         by_row(out, 3),
         None,
     )
-    # A few rows are spread over many threads, for latency.
-    block = 512 if rows * shape[-1] <= 1 << 17 else 2048
+    few = rows * shape[-1] <= FEW_VALUES
+    block, warps = SMALL_BLOCK if few else LARGE_BLOCK
+    dense = all(steps[-1] == 1 for steps in (*strides.outs, *strides.lses))
     block_m = max(block // next_power_of_2(shape[-1]), 1)
-    config = MergeConfig(shape[-2], shape[-1], math.log2(log_base), block_m, target.overlaps(pdl))
+    config = MergeConfig(
+        shape[-2], shape[-1], math.log2(log_base), block_m, few and dense, target.overlaps(pdl)
+    )
     constants = (strides, rows, counts[0] if stacked else 1, config)
-    return _Plan(out, lse, Launch(merge_states_kernel, (cdiv(rows, block_m),), constants, device, target))
+    return _Plan(
+        out, lse, Launch(merge_states_kernel, (cdiv(rows, block_m),), constants, device, target, warps=warps)
+    )

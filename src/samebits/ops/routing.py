@@ -18,6 +18,8 @@ MAX_WIDTH, MAX_K = 2048, 32
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 # A row gets more warps, up to one for each scheduler of an SM, once a lane would sort more keys than this.
 LANE_KEYS, MAX_WARPS = 8, 4
+# With more rows, the blocks of kernels that queue up ahead of their wait would crowd some SMs.
+HASTY_ROWS = 8
 
 
 class Recipe(NamedTuple):
@@ -137,6 +139,7 @@ def _plan(key: tuple[Any, ...], k: int, recipe: Recipe | None, pdl: str, warps: 
         group_lanes=group_lanes,
         positions=positions,
         warps=warps,
+        hasty=rows <= HASTY_ROWS,
         pdl=target.overlaps(pdl),
     )
     constants = (RoutingArgs((row_stride, x.strides[-1]), bias and bias.strides, None, None), config)
