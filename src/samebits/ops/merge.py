@@ -20,7 +20,7 @@ MAX_WIDTH = 4096
 # Up to this many values, latency counts: blocks are small, and ask L2 for theirs ahead of the wait.
 FEW_VALUES = 1 << 17
 # A block's values and warps.
-SMALL_BLOCK, LARGE_BLOCK = (512, 4), (2048, 4)
+SMALL_BLOCK, LARGE_BLOCK = (256, 1), (2048, 4)
 
 States = torch.Tensor | Sequence[torch.Tensor]
 
@@ -132,7 +132,7 @@ def _plan(
         None,
     )
     few = rows * shape[-1] <= FEW_VALUES
-    block, warps = SMALL_BLOCK if few else LARGE_BLOCK
+    block, warps = SMALL_BLOCK if few and shape[-1] <= SMALL_BLOCK[0] else LARGE_BLOCK
     dense = all(steps[-1] == 1 for steps in (*strides.outs, *strides.lses))
     block_m = max(block // next_power_of_2(shape[-1]), 1)
     config = MergeConfig(

@@ -18,7 +18,7 @@ MAX_WIDTH, MAX_K = 2048, 32
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 # A row gets more warps, up to one for each scheduler of an SM, once a lane would sort more keys than this.
 LANE_KEYS, MAX_WARPS = 8, 4
-# With more rows, the blocks of kernels that queue up ahead of their wait would crowd some SMs.
+# With more rows of several warps, kernels that queue up ahead of their wait would crowd some SMs.
 HASTY_ROWS = 8
 
 
@@ -139,7 +139,7 @@ def _plan(key: tuple[Any, ...], k: int, recipe: Recipe | None, pdl: str, warps: 
         group_lanes=group_lanes,
         positions=positions,
         warps=warps,
-        hasty=rows <= HASTY_ROWS,
+        hasty=rows <= HASTY_ROWS or warps == 1,
         pdl=target.overlaps(pdl),
     )
     constants = (RoutingArgs((row_stride, x.strides[-1]), bias and bias.strides, None, None), config)
