@@ -12,6 +12,7 @@ from samebits.ops.linear_rule import MIN_COLUMNS, MIN_HEIGHT, Problem
 from tests.support.calls import CALLS
 from tests.support.descriptors import stray_descriptors
 from tests.support.offline import SHARED_BYTES, compiling_for
+from tests.support.scenes import Features, Scene
 from tests.support.weights import random_weight
 
 pytestmark = pytest.mark.large
@@ -28,6 +29,14 @@ def test_every_op(name, arch):
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (arch >= 90)
         if "wgmma" in kernel.asm["ptx"]:
             assert not stray_descriptors(kernel)
+
+
+@pytest.mark.parametrize("arch", [89, 120])
+def test_the_widest_heads_fit_the_least_shared_memory(arch):
+    call = Scene(Features(heads=(8, 2), d=256, dv=256, queries=8, tree=True), [300], "cpu").arguments()
+    with compiling_for(arch) as kernels:
+        sb.attention(**call)
+    assert [kernel.name for kernel in kernels] == ["attention_kernel", "attention_kernel", "merge_kernel"]
 
 
 @pytest.mark.parametrize("arch", SHARED_BYTES)

@@ -75,20 +75,17 @@ def scratch_bytes(p: Problem) -> int:
 
 
 def _height(p: Problem, scope: str, rows: int, keys: int, target: Target) -> int:
+    cramped, narrow = target.shared_bytes < 128 << 10, max(p.d, p.dv) <= 128
     if p.wide:
         # Any taller, and Hopper would use dots that ptxas 12.8 miscompiles where two read one tile.
-        return 32 if p.tokens * p.group >= 1024 and target.shared_bytes > 200_000 else 16
+        return 8 if cramped else 32 if p.tokens * p.group >= 1024 and target.shared_bytes > 200_000 else 16
     if scope == "group" and keys <= SHORT_CONTEXT and p.tokens * p.group * p.kv_heads <= 32 * target.sms:
         return FEW_ROWS
-    if (
-        scope == "group"
-        and rows >= 128
-        and keys > SHORT_CONTEXT
-        and max(p.d, p.dv) <= 128
-        and p.itemsize == 2
-    ):
+    if scope == "group" and rows >= 128 and keys > SHORT_CONTEXT and narrow and p.itemsize == 2:
         return 128
-    return 64 if rows > FEW_ROWS else max(next_power_of_2(rows), 8)
+    if rows > FEW_ROWS:
+        return 32 if cramped and not narrow else 64
+    return max(next_power_of_2(rows), 8)
 
 
 def _stages(p: Problem, height: int, target: Target) -> int:
@@ -96,7 +93,7 @@ def _stages(p: Problem, height: int, target: Target) -> int:
     widened = p.itemsize == 1 and (height >= 64 or p.wide)
     spare = 4096 + 2 * height * next_power_of_2(p.d) + 2 * p.tile_bytes * widened
     fitting = (target.shared_bytes - spare) // p.tile_bytes
-    buffers = min(max(3 * 32768 // p.tile_bytes, 2), 3 if height >= 64 else 5, fitting)
+    buffers = min(max(3 * 32768 // p.tile_bytes, 2), 3 if height >= 64 else 5, max(fitting, height == 8))
     # A tile that goes through registers frees its buffer a stage sooner.
     return max(buffers + (height == 8 or p.wide or (p.itemsize == 1 and height < 64)), 1)
 
@@ -123,13 +120,13 @@ def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool
     blocks = p.kv_heads * min(owners * cdiv(rows, height), packed)
     places = target.sms * (1 if p.wide or height == 128 or (height == 64 and keys <= SHORT_CONTEXT) else 2)
     splits = max(min(places // max(blocks, 1), count_slots(p), cdiv(keys, TILE.value)), 1)
-    if height >= 64:
+    if height > FEW_ROWS and not p.wide:
         worthwhile = keys > SHORT_CONTEXT or rows <= height
     else:
         worthwhile = p.wide or blocks * p.tile_bytes < SATURATING_BYTES * target.sms
     if last and not (splits > 1 and worthwhile and scratch_bytes(p) <= MAX_SCRATCH_BYTES):
         splits = 0
-    few = height <= FEW_ROWS and not p.wide
+    few = height <= (8 if p.wide else FEW_ROWS)
     prefetch = int(height < 64 and 0 < splits * blocks <= places)
     step = Pass(
         scope, height, splits, 8 if height in (32, 128) else 4, _stages(p, height, target), prefetch, few
