@@ -48,8 +48,9 @@ class Lookup:
         self._worth = torch.tensor([_LAST >> age for age in range(SUFFIX)], device=device)
 
     def read(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> None:
-        positions = batch.positions(len(tokens))
-        pages = batch.page_table[batch.owners(len(tokens)), positions.clamp(min=0) // PAGE_SIZE]
+        owners = batch.owners(len(tokens))
+        positions = batch.positions(len(tokens), owners)
+        pages = batch.page_table[owners, positions.clamp(min=0) // PAGE_SIZE]
         slots = pages * PAGE_SIZE + positions % PAGE_SIZE
         self._tokens[slots.masked_fill(positions < 0, len(self._tokens) - 1)] = tokens
 

@@ -34,12 +34,13 @@ class Batch(NamedTuple):
         rows = torch.arange(tokens, dtype=torch.int32, device=self.seq_lens.device)
         return rows if self.q_starts is None else torch.searchsorted(self.q_starts[1:], rows, right=True)
 
-    def positions(self, tokens: int) -> torch.Tensor:
-        """Each token's place in its sequence."""
+    def positions(self, tokens: int, owners: torch.Tensor | None = None) -> torch.Tensor:
+        """Each token's place in its sequence. A caller that has the `owners` spares a search for them."""
         if self.q_starts is None:
             return self.seq_lens - 1
         rows = torch.arange(tokens, dtype=torch.int32, device=self.q_starts.device)
-        return rows + (self.seq_lens - self.q_starts[1:]).index_select(0, self.owners(tokens))
+        owners = self.owners(tokens) if owners is None else owners
+        return rows + (self.seq_lens - self.q_starts[1:]).index_select(0, owners)
 
 
 def activation_bytes(spec: Spec) -> int:

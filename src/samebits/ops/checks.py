@@ -33,6 +33,10 @@ class Meta(NamedTuple):
         # One row gets the stride it would have among several, and so the same binary.
         return steps[-1][1] if steps else self.strides[leading - 1] if leading else 0
 
+    def by_row(self, leading: int) -> tuple[Any, ...]:
+        """The strides with the first `leading` dimensions taken as one."""
+        return self.row_stride(leading), *self.strides[leading:]
+
 
 def describe(args: Iterable[Any]) -> tuple[Any, ...]:
     """A plan's key. This runs on every call, so tensors become bare tuples and `restore` names them."""

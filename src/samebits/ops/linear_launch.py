@@ -58,7 +58,7 @@ def flat_strides(m: LinearArgs, o: Options) -> LinearArgs:
     leading = len(m.x.shape) - 1
 
     def by_row(meta: Any) -> Any:
-        return meta and (meta.row_stride(leading), *meta.strides[leading:])
+        return meta and meta.by_row(leading)
 
     def repeats(scale: Any) -> bool:
         return not isinstance(scale, Meta) or (scale.shape.numel() == 1 and len(scale.shape) <= leading)

@@ -119,16 +119,12 @@ def _plan(
     rows, leading = shape[:-1].numel(), len(shape) - 2
     if target is None or not rows:
         return _Plan(out, lse)
-
-    def by_row(meta: Meta, rank: int) -> tuple[Any, ...]:
-        return (meta.row_stride(leading), *meta.strides[leading:])[:rank]
-
     if len(outs) > MAX_TENSORS or any(meta.row_stride(leading) is None for meta in (*outs, *lses, out)):
         return _Plan(out, lse, restacks=True)
     strides = MergeArgs(
-        tuple((steps[0], *by_row(meta, 3)) for meta in outs),
-        tuple((steps[1], *by_row(meta, 2)) for meta in lses),
-        by_row(out, 3),
+        tuple((steps[0], *meta.by_row(leading)) for meta in outs),
+        tuple((steps[1], *meta.by_row(leading)[:2]) for meta in lses),
+        out.by_row(leading),
         None,
     )
     few = rows * shape[-1] <= FEW_VALUES
