@@ -218,8 +218,8 @@ class Verifier:
         want, llm = self._want, self._engine(speculate=speculate)
         scheduler = llm.engine.scheduler
         assert scheduler.pace is not None
-        # A draft model is checked even if it is too slow to pay.
-        scheduler.pace = scheduler.pace._replace(round_cost=0)
+        # Drafts are checked even if they are too slow to pay.
+        scheduler.pace = scheduler.pace.free()
         got = self._singly(llm) + llm.generate(self._prompts, self._params)
         stats = llm.stats()
         return compare(

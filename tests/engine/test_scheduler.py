@@ -4,10 +4,12 @@ import math
 import random
 from collections import deque
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samebits.engine import pacing
+from samebits.engine.pacing import PLAIN, Form
 from samebits.engine.pages import PagePool
 from samebits.engine.request import Request, SamplingParams
 from samebits.engine.scheduler import COURTESY, Decode, Prefill, Result, Scheduler
@@ -51,8 +53,9 @@ class Device:
                 results.append(Result(request, [self.rows[request][1]], [-1.0]))
         return results
 
-    def decode(self, requests, drafts):
+    def decode(self, requests, form):
         """Like the runner, it keeps only the rows of the latest step."""
+        drafts = form.drafts
         self.rows, results = {request: self.rows[request] for request in requests}, []
         for request, (length, token) in self.rows.items():
             for offset in range(drafts + 1):
@@ -63,7 +66,7 @@ class Device:
                 length += 1
                 tokens.append(token := self.pick(request, length))
             self.rows[request] = length, token
-            results.append(Result(request, tokens, [-1.0] * len(tokens), drafts=drafts))
+            results.append(Result(request, tokens, [-1.0] * len(tokens), form=form))
         return results
 
 
@@ -77,6 +80,14 @@ def steps(scheduler):
         if not step or len(in_flight) > 1:
             for result in in_flight.popleft():
                 scheduler.accept(result)
+
+
+def paced(context):
+    costs = {}
+    for size in (1, 2, 4, 8, 16, 32):
+        forms = (f for f in (PLAIN, *pacing.CHAINS, *pacing.TREES) if size * f.nodes <= pacing.MAX_TOKENS)
+        costs[size] = {form: pacing.estimate(size, form, 0.003, 0) for form in forms}
+    return pacing.Pacing(context, costs)
 
 
 def scheduling(requests, max_batch=4, chunk=8, pace=None):
@@ -99,7 +110,7 @@ def test_every_request_reads_its_own_tokens(shapes, max_batch, chunk, drafting, 
         new_request([i // 6 * kind for i in range(n)], budget, [stop], scored, caller=kind)
         for kind, n, budget, stop, scored in shapes
     ]
-    scheduler = scheduling(requests, max_batch, chunk, pacing.Pacing(CONTEXT, 0, 0) if drafting else None)
+    scheduler = scheduling(requests, max_batch, chunk, paced(CONTEXT).free() if drafting else None)
     for count, step in enumerate(steps(scheduler), 1):
         assert len(scheduler.running) <= max_batch
         if isinstance(step, Prefill):
@@ -177,14 +188,25 @@ def test_a_step_of_several_tokens_is_cut_at_a_stop_the_budget_or_logits_that_are
         assert scheduler.next_step() is None and scheduler.pool.free == PAGES
 
 
-def test_the_draft_size_follows_acceptance_and_load():
-    pace, request = pacing.Pacing(10**6, pacing.DENSE_COST, 0), Request([1], SamplingParams(), 1000)
+def test_drafts_follow_acceptance_and_load():
+    pace, request = paced(10**6), Request([1], SamplingParams(), 1000)
     for _ in range(10):
-        pacing.record(request, 7, 7)
-    assert [pace.choose([request] * load) for load in (1, 4, 5, 8, 9, 16, 17)] == [7, 7, 3, 3, 1, 1, 0]
+        pacing.record(request, Form(7), 7)
+    chosen = [pace.choose([request] * load).drafts for load in (1, 2, 3, 8, 9, 16, 17, 32, 33)]
+    assert chosen == [31, 31, 15, 7, 3, 3, 1, 1, 0]
+    for step in range(100):
+        pacing.record(request, Form(31, True), step % 2)
+    assert pace.choose([request]).tree
     for _ in range(100):
-        pacing.record(request, 7, 0)
-    assert pace.choose([request]) == 0
-    for _ in range(20):
-        pacing.record(request, 0, 0)
-    assert pace.choose([request]) > 0
+        pacing.record(request, Form(31, True), 0)
+    assert pace.choose([request]) == PLAIN
+
+
+@pytest.mark.parametrize("cost", [1.05, 1.2, 1.5, 2.0])
+def test_drafts_that_are_never_right_cost_little_but_get_another_try(cost):
+    pace = pacing.Pacing(10**6, {1: {PLAIN: 1.0, Form(1): min(cost, 1.35), Form(15, True): cost}})
+    request, forms = Request([1], SamplingParams(), 10**4), []
+    for _ in range(1000):
+        forms.append(pace.choose([request]))
+        pacing.record(request, forms[-1], 0)
+    assert sum(pace.costs[1][form] for form in forms) < 1030 and set(forms[-200:]) != {PLAIN}

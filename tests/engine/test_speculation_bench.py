@@ -1,9 +1,12 @@
 """The speculation benchmark counts and times what it says."""
 
+from itertools import groupby
+
 import pytest
 
 from samebits.bench import speculation
 from samebits.checkpoint import load
+from samebits.engine.pacing import Form
 from samebits.engine.request import SamplingParams
 from samebits.engine.runner import Runner
 from tests.support.checkpoints import CPU
@@ -22,8 +25,9 @@ def test_a_repetitive_answer_takes_fewer_steps_than_tokens(monkeypatch):
     assert outcome.task == "echo" and 2 <= outcome.steps < outcome.tokens == 16
 
 
-def test_step_times_force_the_longest_drafts(folder, monkeypatch):
-    sizes, decode = set(), Runner.decode
-    monkeypatch.setattr(Runner, "decode", lambda *step: (sizes.add(step[-1]), decode(*step))[1])
-    assert min(speculation.step_times(load(folder, CPU), 8, 24)) > 0
-    assert sizes == {0, 7}
+def test_step_times_force_each_form(folder, monkeypatch):
+    forms, decode = [], Runner.decode
+    monkeypatch.setattr(Runner, "decode", lambda *step: (forms.append(step[-1]), decode(*step))[1])
+    times, plain = speculation.step_times(load(folder, CPU), [Form(7), Form(15, True)], 8, 12)
+    assert min(*times, plain) > 0
+    assert [form for form, _ in groupby(forms)] == [Form(7), Form(15, True), Form(0)]

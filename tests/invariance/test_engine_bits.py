@@ -10,7 +10,10 @@ import pytest
 
 import samebits as sb
 from samebits.checkpoint import load
+from samebits.engine.pacing import Form, Pacing
+from tests.support.checkpoints import save_tiny
 from tests.support.engines import VOCABULARY, assert_idle, save_model, tiny_llm
+from tests.support.moe_checkpoints import save_mixture
 from tests.support.prompts import mixed_params, random_prompts
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("tiny model")]
@@ -46,9 +49,9 @@ def make(folder, device):
             speculate.weights.layers[-1].down.weight.mul_(0.8)
         llm = tiny_llm(folder, device, speculate=speculate, **options)
         llm.engine.loop.lookahead = 1
-        if drafter == "model":
-            # A draft model as large as the model would never be thought worth running.
-            llm.engine.scheduler.pace = llm.engine.scheduler.pace._replace(round_cost=0.05)
+        if speculate:
+            # Drafts seldom pay on a tiny model.
+            llm.engine.scheduler.pace = llm.engine.scheduler.pace.free()
         return llm
 
     return make
@@ -116,6 +119,24 @@ def test_with_each_drafter(make, plain, alone, drafter):
     params = [*mixed_params(18, 16), sb.SamplingParams(max_tokens=100, seed=0)]
     assert llm.generate(prompts, params) == plain.generate(prompts, params)
     assert_idle(llm)
+
+
+@pytest.mark.parametrize(
+    ("family", "kv_dtype"),
+    [("mistral", "fp8"), ("llama4_text", None), ("gpt_oss", None), ("deepseek_v3", None)],
+)
+def test_trees_with_each_kind_of_attention(tmp_path, device, family, kv_dtype):
+    """A window and scales, chunks and a temperature, sinks, and a latent cache."""
+    folder = (save_tiny if family == "mistral" else save_mixture)(tmp_path, family)
+    options = {"kv_dtype": kv_dtype, "max_batch": 1, "cache_tokens": 256}
+    plain, fast = (sb.LLM(folder, device, speculate=s, **options) for s in (False, "auto"))
+    fast.engine.scheduler.pace = Pacing(fast.context, {1: {Form(15, True): 1.0}})
+    # The second time, the candidates are those of the answer, but are ranked without its noise.
+    params = sb.SamplingParams(
+        max_tokens=40, temperature=1.0, top_k=3, seed=0, top_logprobs=2, ignore_eos=True
+    )
+    assert [fast.generate([[5] * 20], params) for _ in range(2)] == [plain.generate([[5] * 20], params)] * 2
+    assert fast.stats().accepted_tokens >= 10
 
 
 def test_samples_are_distinct_reproducible_and_share_their_prompt(plain):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import samebits as sb
-from samebits.ops import linear_rule
+from samebits.ops import drafts, linear_rule
 from samebits.ops.launch import Target
 from samebits.ops.linear_rule import MIN_COLUMNS, MIN_HEIGHT, Problem
 from tests.support.calls import CALLS
@@ -29,6 +29,20 @@ def test_every_op(name, arch):
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (arch >= 90)
         if "wgmma" in kernel.asm["ptx"]:
             assert not stray_descriptors(kernel)
+
+
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_the_ops_of_a_step_with_drafts(arch):
+    def ints(*shape):
+        return torch.zeros(shape, dtype=torch.int32)
+
+    memory, table, lengths = drafts.Memory(ints(4, 32), ints(50000, 7)), ints(1, 4), ints(1)
+    with compiling_for(arch) as kernels:
+        tree = drafts.propose(memory, table, ints(1), lengths, drafts.Drafts.blank(1, 16, True, "cpu"))
+        drafts.accept(tree, ints(16, 2), ints(1), lengths, ints(1, 16, 3))
+        drafts.learn(memory, table, lengths, ints(16), ints(1, 16), torch.zeros(16, 50000))
+        drafts.move(ints(2, 4, 1, 32, 288), table, lengths, ints(1, 16))
+    assert [("griddepcontrol.wait" in kernel.asm["ptx"]) for kernel in kernels] == [arch >= 90] * 4
 
 
 @pytest.mark.parametrize("arch", [89, 120])

@@ -15,12 +15,19 @@ from samebits import checkpoint
 from samebits.bench.models import PROMPT_TOKENS, REPEATS, SHAPES
 from samebits.bench.report import Measurement
 from samebits.bench.speculation_prompts import PROMPTS
-from samebits.engine.pacing import DRAFT_SIZES, Pacing
-from samebits.engine.request import Completion, Request, SamplingParams
+from samebits.engine.pacing import Form
+from samebits.engine.request import Completion, SamplingParams
 from samebits.llm import LLM, pick_device
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_TOKENS = 128
+STEPS = {
+    "no drafts": Form(0),
+    "a chain of 8 tokens": Form(7),
+    "a chain of 16": Form(15),
+    "a tree of 16": Form(15, True),
+    "a tree of 32": Form(31, True),
+}
 
 
 class Outcome(NamedTuple):
@@ -48,7 +55,9 @@ def _answer(llm: LLM, prompts: list[str], params: SamplingParams) -> tuple[list[
 def measure(model: str, speculate: str, params: SamplingParams) -> Iterator[Outcome]:
     loaded = checkpoint.load(model, pick_device(None))
     llm = LLM(loaded, speculate=speculate, max_batch=1, cache_tokens=2048)
-    plain = LLM(loaded, max_batch=1, cache_tokens=2048) if llm.device.type == "cuda" else None
+    plain = (
+        LLM(loaded, speculate=False, max_batch=1, cache_tokens=2048) if llm.device.type == "cuda" else None
+    )
     for engine in (llm, plain) if plain else ():
         _answer(engine, ["Hello"], params)
     for task, prompts in PROMPTS.items():
@@ -73,13 +82,10 @@ def speculation_suite(suite: str) -> Iterator[Measurement]:
             yield Measurement(suite, f"{names}, {outcome}", outcome.time, peers={"plain": outcome.plain_time})
 
 
-class _Longest(Pacing):
-    def choose(self, batch: Sequence[Request]) -> int:
-        return DRAFT_SIZES[-1]
-
-
-def step_times(loaded: checkpoint.Checkpoint, prompt_tokens: int, tokens: int) -> tuple[float, float]:
-    """Microseconds at batch 1 for a step with the most drafts, their lookup included, and for a plain one."""
+def step_times(
+    loaded: checkpoint.Checkpoint, forms: Sequence[Form], prompt_tokens: int, tokens: int
+) -> tuple[list[float], float]:
+    """Microseconds at batch 1 for a step of each form, its lookup included, and with speculation off."""
     rng = random.Random(0)
 
     def run(llm: LLM, count: int) -> tuple[float, int]:
@@ -95,16 +101,21 @@ def step_times(loaded: checkpoint.Checkpoint, prompt_tokens: int, tokens: int) -
 
     cache_tokens = 4 * (prompt_tokens + tokens)
     drafting = LLM(loaded, speculate="auto", max_batch=1, cache_tokens=cache_tokens)
-    drafting.engine.scheduler.pace = _Longest(drafting.context, 0, 0)
-    return step_time(drafting), step_time(LLM(loaded, max_batch=1, cache_tokens=cache_tokens))
+    scheduler, times = drafting.engine.scheduler, []
+    pace = scheduler.pace
+    assert pace is not None
+    for form in forms:
+        scheduler.pace = pace._replace(costs={1: {form: 1.0}})
+        times.append(step_time(drafting))
+    return times, step_time(LLM(loaded, speculate=False, max_batch=1, cache_tokens=cache_tokens))
 
 
 def draft_step_suite(suite: str) -> Iterator[Measurement]:
     for model in ("llama-3.2-1b", "llama-3.1-8b"):
         loaded = checkpoint.random_checkpoint(SHAPES[model], pick_device(None))
-        drafted, plain = step_times(loaded, PROMPT_TOKENS, 2 * MAX_TOKENS)
-        case = f"{model} (random weights), a step of {DRAFT_SIZES[-1] + 1} tokens"
-        yield Measurement(suite, case, drafted, peers={"plain": plain})
+        times, plain = step_times(loaded, list(STEPS.values()), PROMPT_TOKENS, 2 * MAX_TOKENS)
+        for name, drafted in zip(STEPS, times, strict=True):
+            yield Measurement(suite, f"{model} (random weights), {name}", drafted, peers={"plain": plain})
 
 
 def main(

@@ -10,95 +10,106 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from samebits.draft_args import CANDIDATES
+from samebits.engine.pacing import CHAINS, MAX_TOKENS, TREES, Form
 from samebits.engine.rows import Rows
 from samebits.models.cache import PAGE_SIZE, page_bytes
 from samebits.models.decoder import Batch, Decoder, activation_bytes
 from samebits.models.spec import Spec, Weights
+from samebits.ops import drafts
+from samebits.ops.drafts import Drafts
 
-# A lookup compares this many of the last tokens with each place in this many of the last positions.
-SUFFIX, HISTORY = 8, 8192
-_LAST = 1 << (SUFFIX - 1)  # what a match of the last token is worth
+# Tokenizers give common tokens low ids. Until a token has been seen, its candidates are some of these.
+COMMON_TOKENS = 4096
 
 
 class Drafter(Protocol):
     """`brief` is that of `Decoder.forward`."""
 
+    forms: tuple[Form, ...]
+    cost: float  # of one draft for every sequence, as an estimated share of a plain step
+
     def read(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> None:
-        """Hear of tokens [T] that are going through the model."""
+        """Hear of the tokens [T] of a prefill."""
 
-    def draft(self, rows: Rows, count: int, brief: bool) -> torch.Tensor:
-        """int32 [rows, count]: the tokens that may follow each row's last."""
+    def draft(self, rows: Rows, form: Form, brief: bool) -> Drafts:
+        """Each row's last token, and those that may follow it."""
 
-    def learn(self, tokens: torch.Tensor, picks: torch.Tensor) -> None:
-        """Hear what the model picked after each of some tokens, wrong drafts included."""
+    def learn(
+        self,
+        tokens: torch.Tensor,
+        batch: Batch,
+        paths: torch.Tensor | None,
+        logits: torch.Tensor,
+        brief: bool,
+    ) -> None:
+        """Hear of the tokens [T] of a decode step, and if it had drafts, of the paths that were right."""
 
 
 class Lookup:
-    """Drafts what followed the best earlier match of a sequence's end.
+    """Drafts what followed the best earlier match of a sequence's end, and the model's recent favourites."""
 
-    Where the last token is new to the sequence, it follows what the model last picked after each token.
-    """
+    forms, cost = CHAINS + TREES, 0.0
 
     def __init__(self, vocabulary: int, device: torch.device, pages: int, context: int) -> None:
-        # The last entry takes what padding rows write.
-        self._tokens = torch.zeros(pages * PAGE_SIZE + 1, dtype=torch.int32, device=device)
-        self._successors = torch.zeros(vocabulary, dtype=torch.int32, device=device)
-        self._ages = torch.arange(min(context, HISTORY) + SUFFIX, device=device)
-        # A match of a later token outweighs those of all before it.
-        self._worth = torch.tensor([_LAST >> age for age in range(SUFFIX)], device=device)
+        # The last page takes what padding writes.
+        history = torch.zeros(pages + 1, PAGE_SIZE, dtype=torch.int32, device=device)
+        common = torch.arange(vocabulary * CANDIDATES, dtype=torch.int32, device=device)
+        self._memory = drafts.Memory(history, common.view(vocabulary, -1) % min(vocabulary, COMMON_TOKENS))
+        self._out = {f: Drafts.blank(MAX_TOKENS // f.nodes, f.nodes, f.tree, device) for f in self.forms}
 
     def read(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> None:
-        owners = batch.owners(len(tokens))
+        owners, history = batch.owners(len(tokens)), self._memory.history
         positions = batch.positions(len(tokens), owners)
         pages = batch.page_table[owners, positions.clamp(min=0) // PAGE_SIZE]
-        slots = pages * PAGE_SIZE + positions % PAGE_SIZE
-        self._tokens[slots.masked_fill(positions < 0, len(self._tokens) - 1)] = tokens
+        history[pages.masked_fill_(positions < 0, len(history) - 1), positions % PAGE_SIZE] = tokens
 
-    def draft(self, rows: Rows, count: int, brief: bool) -> torch.Tensor:
-        recent = self._recent(rows)
-        # Entry i is for the place i + 1 tokens back. Among equal matches, `max` takes the latest.
-        matches = (recent[:, 1:].unfold(1, SUFFIX, 1) == recent[:, None, :SUFFIX]) * self._worth
-        worth, back = matches.sum(2).max(1, keepdim=True)
-        # A copy that reaches the present goes round again, as a loop would.
-        copied = recent.gather(1, back - self._ages[:count] % (back + 1))
-        chain = [rows.field("token")]
-        for _ in range(count):
-            chain.append(self._successors.index_select(0, chain[-1]))
-        return torch.where(worth >= _LAST, copied, torch.stack(chain[1:], 1))
-
-    def learn(self, tokens: torch.Tensor, picks: torch.Tensor) -> None:
-        self._successors[tokens] = picks
-
-    def _recent(self, rows: Rows) -> torch.Tensor:
-        """Each row's tokens from the last backwards, and -1 before its first."""
-        positions = rows.field("length")[:, None] - self._ages
-        inside = positions.clamp(min=0)
-        pages = rows.page_table.gather(1, inside // PAGE_SIZE)
-        recent = self._tokens[(inside % PAGE_SIZE).add_(pages, alpha=PAGE_SIZE)].masked_fill_(
-            positions < 0, -1
+    def draft(self, rows: Rows, form: Form, brief: bool) -> Drafts:
+        return drafts.propose(
+            self._memory, rows.page_table, rows.field("token"), rows.field("length"), self._out[form]
         )
-        recent[:, 0] = rows.field("token")
-        return recent
+
+    def learn(
+        self,
+        tokens: torch.Tensor,
+        batch: Batch,
+        paths: torch.Tensor | None,
+        logits: torch.Tensor,
+        brief: bool,
+    ) -> None:
+        """A batch too large for drafts is spared a second read of its logits."""
+        ranked = logits if len(tokens) <= MAX_TOKENS else None
+        drafts.learn(self._memory, batch.page_table, batch.seq_lens, tokens, paths, ranked)
 
 
 class DraftModel:
     """Drafts by decoding with a smaller model. It samples with the same noise, so the two tend to agree."""
 
-    def __init__(self, spec: Spec, weights: Weights, pages: int, context: int) -> None:
-        self._decoder = Decoder(spec, weights, pages, context)
+    forms: tuple[Form, ...] = CHAINS[:-1]
+
+    def __init__(self, spec: Spec, weights: Weights, cost: float, pages: int, context: int) -> None:
+        self._decoder, self.cost = Decoder(spec, weights, pages, context), cost
 
     def read(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> None:
         self._decoder.forward(tokens, batch, brief)
 
-    def draft(self, rows: Rows, count: int, brief: bool) -> torch.Tensor:
-        own, drafts = Rows(rows.words.clone()), []
-        for _ in range(count):
+    def draft(self, rows: Rows, form: Form, brief: bool) -> Drafts:
+        own, chain = Rows(rows.words.clone()), [rows.field("token")]
+        for _ in range(form.drafts):
             own.sample(self._decoder.logits(self._decoder.forward(own.field("token"), own.lengthen(), brief)))
-            drafts.append(own.field("token").clone())
-        return torch.stack(drafts, 1)
+            chain.append(own.field("token").clone())
+        depths = torch.arange(form.nodes, dtype=torch.int32, device=self._decoder.device)
+        return Drafts(torch.stack(chain, 1), depths.expand(len(rows.words), -1))
 
-    def learn(self, tokens: torch.Tensor, picks: torch.Tensor) -> None:
-        """Its weights are all that it knows."""
+    def learn(
+        self,
+        tokens: torch.Tensor,
+        batch: Batch,
+        paths: torch.Tensor | None,
+        logits: torch.Tensor,
+        brief: bool,
+    ) -> None:
+        self.read(tokens, batch, brief)
 
 
 class Drafting(NamedTuple):
@@ -106,11 +117,10 @@ class Drafting(NamedTuple):
 
     start: Callable[[int, int], Drafter]  # takes the pages and the context
     page_bytes: int  # that it adds to each page
-    cost: float  # of one draft for every sequence, as a share of a plain step
 
     @classmethod
     def by_lookup(cls, spec: Spec, device: torch.device) -> "Drafting":
-        return cls(partial(Lookup, spec.vocabulary, device), 4 * PAGE_SIZE, 0.0)
+        return cls(partial(Lookup, spec.vocabulary, device), 4 * PAGE_SIZE)
 
     @classmethod
     def by_model(cls, spec: Spec, draft: Spec, weights: Weights) -> "Drafting":
@@ -122,4 +132,4 @@ class Drafting(NamedTuple):
         # A layer's weights go roughly as its width times its activations. A plain step runs both.
         ours, theirs = (len(s.layers) * s.hidden * activation_bytes(s) for s in (draft, spec))
         size = page_bytes(draft, weights.embedding.dtype)
-        return cls(partial(DraftModel, draft, weights), size, ours / (ours + theirs))
+        return cls(partial(DraftModel, draft, weights, ours / (ours + theirs)), size)

@@ -54,11 +54,12 @@ class Engine:
         self.context = min(spec.context, pages * PAGE_SIZE)
         self.cache_bytes = pages * size
         self._chunk_tokens = memory.GPU_CHUNK if on_gpu else memory.CPU_CHUNK
-        token_cost = pacing.MIXTURE_COST if spec.mixture else pacing.DENSE_COST
-        pace = pacing.Pacing(self.context, token_cost, drafting.cost) if drafting else None
-        self.scheduler = Scheduler(PagePool(pages, PAGE_SIZE), max_batch, self._chunk_tokens, pace)
+        self.scheduler = Scheduler(PagePool(pages, PAGE_SIZE), max_batch, self._chunk_tokens)
         self.loop = Loop(self.scheduler, self.device)
         self.retake_cache()
+        if drafting:
+            with self.loop.paused():
+                self.scheduler.pace = pacing.Pacing(self.context, self.runner.costs())
 
     @property
     def runner(self) -> Runner:
@@ -83,10 +84,12 @@ class Engine:
                 self.loop.runner = self._new_runner()
 
     def _new_runner(self) -> Runner:
-        pages, width = self.scheduler.pool.pages, cdiv(self.context, PAGE_SIZE)
+        pages = self.scheduler.pool.pages
         decoder = Decoder(self._spec, self._weights, pages, self.context, self._kv_dtype)
         drafter = self._drafting.start(pages, self.context) if self._drafting else None
-        runner = Runner(decoder, drafter, self.scheduler.max_batch, self._chunk_tokens, width, self._graphs)
+        runner = Runner(
+            decoder, drafter, self.scheduler.max_batch, self._chunk_tokens, self.context, self._graphs
+        )
         if self.loop.stream is not None:
             # Prefills cut their tensors from this one cached block, or each larger one would add its own.
             with self.loop.stream:

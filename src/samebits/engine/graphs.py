@@ -1,13 +1,19 @@
-"""CUDA graphs of the decode step, one for each of a few shapes."""
+"""The few shapes that steps are padded to, and their CUDA graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from samebits.engine.pacing import DRAFT_SIZES, MAX_TOKENS
+from samebits.engine.pacing import MAX_TOKENS, PLAIN, Form
 
-# A step's rows, and the drafts of each.
-Shape = tuple[int, int]
+Key = TypeVar("Key")
+TIMINGS = 3
+
+
+class Shape(NamedTuple):
+    size: int  # in sequences
+    form: Form
 
 
 def batch_sizes(max_batch: int) -> list[int]:
@@ -16,26 +22,43 @@ def batch_sizes(max_batch: int) -> list[int]:
     return [*sorted(size for size in sizes if size < max_batch), max_batch]
 
 
-def step_shapes(max_batch: int, drafting: bool) -> list[Shape]:
+def step_shapes(max_batch: int, forms: Iterable[Form]) -> list[Shape]:
     """Largest first."""
-    shapes = [(size, 0) for size in batch_sizes(max_batch)]
-    if drafting:
-        shapes += [(size, n) for size, _ in shapes for n in DRAFT_SIZES if size * (n + 1) <= MAX_TOKENS]
-    return sorted(shapes, key=lambda shape: -shape[0] * (shape[1] + 1))
+    sizes = batch_sizes(max_batch)
+    shapes = [Shape(size, PLAIN) for size in sizes]
+    shapes += [Shape(size, form) for form in forms for size in sizes if size * form.nodes <= MAX_TOKENS]
+    return sorted(shapes, key=lambda shape: -shape.size * shape.form.nodes)
 
 
 def capture(
-    step: Callable[[int, int], None], shapes: list[Shape], device: torch.device
-) -> dict[Shape, torch.cuda.CUDAGraph]:
-    """A graph of `step` for each shape. They share their memory, so the largest should come first."""
+    steps: Mapping[Key, Callable[[], object]], device: torch.device
+) -> dict[Key, torch.cuda.CUDAGraph]:
+    """A graph of each step. They share their memory, so the largest should come first."""
     graphs = {}
     with torch.cuda.stream(torch.cuda.Stream(device)):
         pool = torch.cuda.graph_pool_handle()
-        for shape in shapes:
-            graphs[shape] = torch.cuda.CUDAGraph()
-            graphs[shape].capture_begin(pool, capture_error_mode="thread_local")
+        for key, step in steps.items():
+            graphs[key] = torch.cuda.CUDAGraph()
+            graphs[key].capture_begin(pool, capture_error_mode="thread_local")
             try:
-                step(*shape)
+                step()
             finally:
-                graphs[shape].capture_end()
+                graphs[key].capture_end()
     return graphs
+
+
+def time_replays(
+    graphs: Mapping[Key, torch.cuda.CUDAGraph], prepare: Callable[[], object], device: torch.device
+) -> dict[Key, float]:
+    """Each graph's least time on the device, in milliseconds. `prepare` runs ahead of every replay."""
+    marks: dict[Key, list[list[torch.cuda.Event]]] = {key: [] for key in graphs}
+    with torch.cuda.device(device):
+        for key, graph in [*graphs.items()] * TIMINGS:
+            prepare()
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graph.replay()
+            end.record()
+            marks[key].append([start, end])
+        torch.cuda.synchronize()
+    return {key: min(start.elapsed_time(end) for start, end in pairs) for key, pairs in marks.items()}

@@ -1,44 +1,75 @@
-"""How many tokens to draft, from the load and from how often each request's recent drafts were right."""
+"""Which drafts a step gets, from the load, the steps' costs, and how often recent drafts were right."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from samebits.engine.request import Request
 
-DRAFT_SIZES = (1, 3, 7)
+
+class Form(NamedTuple):
+    drafts: int
+    tree: bool = False
+
+    @property
+    def nodes(self) -> int:
+        return self.drafts + 1
+
+    @property
+    def rescue(self) -> float:
+        """How often a node has the right child if its first is wrong."""
+        return RESCUE[self.drafts] if self.tree else 0.0
+
+
+PLAIN = Form(0)
+CHAINS = (Form(1), Form(3), Form(7), Form(15))
+RESCUE = {15: 0.16, 31: 0.2}
+TREES = tuple(Form(drafts, True) for drafts in RESCUE)
 # A step with drafts has at most this many tokens. Beyond it, a further row is no longer nearly free.
-MAX_TOKENS = 32
-# Estimated shares of a plain step: for having drafts at all, and for each in a dense model or a mixture.
-FIXED_COST, DENSE_COST, MIXTURE_COST = 0.1, 0.01, 0.1
-# What is left of a request's record after each step. It fades in plain steps too, so drafts get another try.
-MEMORY = 0.9
+MAX_TOKENS = 64
+# What is left of a request's record after a step. It fades in plain steps too, so drafts get another try.
+MEMORY, PLAIN_MEMORY = 0.9, 0.97
+# Every record also has these hits and tries, which never fade.
+HOPED_HITS, HOPED_TRIES = 0.25, 0.5
+
+# By the most sequences of a step and then by form, its time in any one unit.
+Costs = Mapping[int, Mapping[Form, float]]
 
 
-def record(request: Request, drafted: int, accepted: int) -> None:
-    request.hits = MEMORY * request.hits + accepted
-    request.tries = MEMORY * request.tries + min(accepted + 1, drafted)
+def estimate(size: int, form: Form, token_cost: float, round_cost: float) -> float:
+    """A step's cost in plain steps, from that of checking a draft, and of making one for every sequence."""
+    return 1 + 0.1 * (bool(form.drafts) + form.tree) + form.drafts * (round_cost + size * token_cost)
 
 
-def _expected_tokens(request: Request, drafts: int) -> float:
-    chance = (request.hits + 0.6) / (request.tries + 1)
-    return (1 - chance ** min(drafts + 1, request.wanted)) / (1 - chance)
+def record(request: Request, form: Form, accepted: int) -> None:
+    """A tree's tries count as those of a chain, less the share that its other children rescue."""
+    memory, tries = MEMORY if form.drafts else PLAIN_MEMORY, min(accepted + 1, form.drafts)
+    request.hits = memory * request.hits + accepted - form.rescue * tries
+    request.tries = memory * request.tries + (1 - form.rescue) * tries
+
+
+def _expected_tokens(request: Request, form: Form) -> float:
+    chance = (request.hits + HOPED_HITS) / (request.tries + HOPED_TRIES)
+    miss = min((1 - chance) * (1 - form.rescue), 0.99)
+    return (1 - (1 - miss) ** min(form.nodes, request.wanted)) / miss
 
 
 class Pacing(NamedTuple):
     context: int
-    token_cost: float  # of checking one draft
-    round_cost: float  # of making one draft for every sequence
+    costs: Costs  # smallest batch first
 
-    def choose(self, batch: Sequence[Request]) -> int:
-        """The drafts for each sequence that promise the most tokens for the time, which may be none."""
-        if 2 * len(batch) > MAX_TOKENS:
-            return 0
+    def choose(self, batch: Sequence[Request]) -> Form:
+        """The form that promises the most tokens for the time."""
+        costs = next((costs for size, costs in self.costs.items() if size >= len(batch)), None)
+        if costs is None:
+            return PLAIN
         # The next step is planned before this one's length is known, and needs a position too.
-        room = min(MAX_TOKENS // len(batch), self.context - 1 - max(request.sent for request in batch))
+        room = self.context - 1 - max(request.sent for request in batch)
+        return max(
+            (form for form in costs if form.drafts < room),
+            key=lambda form: sum(_expected_tokens(request, form) for request in batch) / costs[form],
+            default=PLAIN,
+        )
 
-        def rate(drafts: int) -> float:
-            cost = 1 + FIXED_COST + drafts * (self.round_cost + len(batch) * self.token_cost)
-            return sum(_expected_tokens(request, drafts) for request in batch) / cost
-
-        rates = {0: float(len(batch))} | {drafts: rate(drafts) for drafts in DRAFT_SIZES if drafts < room}
-        return max(rates, key=rates.__getitem__)
+    def free(self) -> "Pacing":
+        """As if drafts cost nothing, so that a check gets the largest that fit."""
+        return Pacing(self.context, {size: dict.fromkeys(costs, 1.0) for size, costs in self.costs.items()})

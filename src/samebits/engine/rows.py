@@ -95,11 +95,10 @@ class Rows(NamedTuple):
         """Make room for each row's token, and say where that is."""
         return Batch(self.field("length").add_(self.field("live")), self.page_table)
 
-    def ahead(self, count: int) -> "Rows":
-        """Copies of each row, as it would be at each of its next `count` steps."""
-        copies = Rows(self.words.repeat(1, count).view(-1, self.words.shape[1]))
-        steps = torch.arange(1, count + 1, dtype=torch.int32, device=self.words.device)
-        copies.field("length").unflatten(0, (-1, count)).add_(steps)
+    def ahead(self, depths: torch.Tensor) -> "Rows":
+        """Each row's fields, as they would be once it has a token at each of `depths` [rows, n]."""
+        copies = Rows(self.words[:, :_WORDS].repeat(1, depths.shape[1]).view(-1, _WORDS))
+        copies.field("length").unflatten(0, depths.shape).add_(depths).add_(1)
         return copies
 
     def sample(self, logits: torch.Tensor) -> None:

@@ -1,41 +1,47 @@
 """Sending steps to the device. Nothing here waits for it, except collecting a step's results."""
 
 from collections.abc import Sequence
-from itertools import accumulate, product
+from functools import partial
+from itertools import accumulate
 
 import torch
 
 from samebits.engine import graphs, pacing
+from samebits.engine.decoding import Decoding
 from samebits.engine.drafters import Drafter
+from samebits.engine.graphs import Shape
+from samebits.engine.pacing import PLAIN, Form
+from samebits.engine.reading import Reading
 from samebits.engine.request import Request
 from samebits.engine.rows import Rows
 from samebits.engine.scheduler import Chunk, Pending, Result
 from samebits.engine.scoring import SCORED_ROWS, score_prompts, scores, top_logprobs
-from samebits.engine.transfer import download, take, upload
-from samebits.models.decoder import Batch, Decoder
-from samebits.ops.attention_rule import SHORT_CONTEXT
-from samebits.ops.launch import compile_ahead
+from samebits.engine.transfer import download, take
+from samebits.models.cache import PAGE_SIZE
+from samebits.models.decoder import Decoder
+from samebits.ops.launch import cdiv, compile_ahead
 
-# In place of a token that followed a wrong draft.
-_REJECTED = -1
+# Where steps are not timed: the share of a plain one that checking a draft costs.
+DENSE_COST, MIXTURE_COST = 0.01, 0.1
+TIMED_LENGTH = 256
 
 
 def _sampled(
-    requests: Sequence[Request], outcomes: torch.Tensor, logits: torch.Tensor, drafts: int = 0
+    requests: Sequence[Request], outcomes: torch.Tensor, logits: torch.Tensor, form: Form = PLAIN
 ) -> Pending:
-    """The results of a step in which each request has `drafts` + 1 rows."""
-    each = drafts + 1
-    wait = download(outcomes)
-    ranked = top_logprobs(logits, [request for request in requests for _ in range(each)])
+    """The results of a step, from its outcomes [S, nodes, words] and each node's logits."""
+    wait, nodes = download(outcomes), form.nodes
+    ranked = top_logprobs(logits, [request for request in requests for _ in range(nodes)])
 
     def results() -> list[Result]:
-        host, tops = wait().numpy().reshape(-1, each, 2), ranked()
-        rows = zip(requests, host[..., 0].tolist(), host.view("f4")[..., 1].tolist(), strict=False)
+        host, tops = wait().numpy(), ranked()
+        paths = host[..., -1].tolist() if form.drafts else [[0]] * len(requests)
+        rows = zip(requests, host[..., 0].tolist(), host.view("f4")[..., 1].tolist(), paths, strict=False)
         found = []
-        for index, (request, tokens, values) in enumerate(rows):
-            count = each - tokens.count(_REJECTED)
-            top = [tops[index * each + i] for i in range(count)] if request.params.top_logprobs else ()
-            found.append(Result(request, tokens[:count], values[:count], top, drafts))
+        for index, (request, tokens, values, path) in enumerate(rows):
+            count = nodes - path.count(-1)
+            top = [tops[index * nodes + node] for node in path[:count]] if request.params.top_logprobs else ()
+            found.append(Result(request, tokens[:count], values[:count], top, form))
         return found
 
     return results
@@ -48,41 +54,42 @@ class Runner:
         drafter: Drafter | None,
         max_batch: int,
         chunk_tokens: int,
-        width: int,
+        context: int,
         use_graphs: bool,
     ) -> None:
-        """`width` is the most pages that a sequence can have."""
         self.decoder, self.device, self._drafter = decoder, decoder.device, drafter
-        self.chunk_tokens, self.width = chunk_tokens, width
-        self._rows = Rows.of([], [0] * max_batch, width, self.device)
+        self.chunk_tokens, self._context, self.width = chunk_tokens, context, cdiv(context, PAGE_SIZE)
+        self._rows = Rows.of([], [0] * max_batch, self.width, self.device)
         self._padding = self._rows.words[:1].clone()
-        # A decode step leaves these for each of its tokens.
-        most = max(max_batch, pacing.MAX_TOKENS if drafter else 0)
-        self._outcomes = torch.empty(most, 2, dtype=torch.int32, device=self.device)
-        self._logits = torch.empty(most, decoder.spec.vocabulary, dtype=torch.float32, device=self.device)
+        self._decoding = Decoding(decoder, drafter, self._rows)
+        self.reading = Reading(decoder, drafter, chunk_tokens, Rows(self._padding))
         self._seated: list[Request] = []  # whose state is in the first rows
         self._sizes = list(range(1, max_batch + 1))
-        self._graphs: dict[graphs.Shape, torch.cuda.CUDAGraph] = {}
+        forms = [form for form in (drafter.forms if drafter else ()) if form.nodes < context]
+        self._shapes = graphs.step_shapes(max_batch, forms)
+        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         if self.device.type == "cuda":
-            shapes = self.warm_up()
+            self.warm_up()
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()
             if use_graphs:
-                self._graphs = graphs.capture(self._advance, shapes, self.device)
+                steps = {shape: partial(self._decoding.advance, shape) for shape in self._shapes}
+                self._graphs = graphs.capture(steps, self.device)
+                self.reading.capture()
 
     def prefill(self, chunks: list[Chunk]) -> Pending:
         requests = [chunk.request for chunk in chunks]
         rows = Rows.of(requests, [chunk.end for chunk in chunks], self.width, self.device)
         starts = [0, *accumulate(chunk.end - chunk.start for chunk in chunks)]
         tokens = [token for chunk in chunks for token in chunk.request.span(chunk.start, chunk.end)]
-        hidden = self.read(tokens, starts, rows, max(chunk.end for chunk in chunks))
+        hidden = self.reading.read(tokens, starts, rows, max(chunk.end for chunk in chunks))
 
         steps = [score_prompts(self.decoder, hidden, chunks, starts)]
         if ready := [i for i, chunk in enumerate(chunks) if chunk.samples]:
             rows, joining = Rows(take(rows.words, ready)), [requests[i] for i in ready]
             logits = self.decoder.logits(take(hidden, [starts[i + 1] - 1 for i in ready]))
             rows.sample(logits)
-            steps.append(_sampled(joining, rows.outcomes, logits))
+            steps.append(_sampled(joining, rows.outcomes[:, None], logits))
             for request in joining:
                 request.mapped = len(request.pages)
             # One that was preempted may come back before its old row has gone.
@@ -90,61 +97,39 @@ class Runner:
             self._seat(staying + joining, joining, rows.words)
         return lambda: [result for step in steps for result in step()]
 
-    def decode(self, requests: list[Request], drafts: int) -> Pending:
+    def decode(self, requests: list[Request], form: Form) -> Pending:
         if requests != self._seated:
             self._seat(requests)
         self._rows.map_new_pages(requests)
-        size = self._size(len(requests))
+        shape = Shape(self._size(len(requests)), form)
         if self._graphs:
-            self._graphs[size, drafts].replay()
+            self._graphs[shape].replay()
         else:
-            self._advance(size, drafts)
-        return _sampled(requests, self._outcomes[: size * (drafts + 1)], self._logits, drafts)
+            self._decoding.advance(shape)
+        return _sampled(requests, self._decoding.outcomes(*shape), self._decoding.logits, form)
 
-    def read(
-        self, tokens: list[int], starts: list[int], rows: Rows, longest: int, brief: bool = False
-    ) -> torch.Tensor:
-        """The hidden states of known tokens, which end sequences of up to `longest`."""
-        # One bound on the queries, however few they are, keeps prefills off the kernels for few rows.
-        bounds = self.chunk_tokens, SHORT_CONTEXT if longest <= SHORT_CONTEXT else None
-        batch = Batch(rows.field("length"), rows.page_table, upload(starts, self.device), *bounds)
-        return self._forward(upload(tokens, self.device), batch, brief)
-
-    def _forward(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> torch.Tensor:
-        if self._drafter:
-            self._drafter.read(tokens, batch, brief)
-        return self.decoder.forward(tokens, batch, brief)
-
-    def _advance(self, size: int, drafts: int, brief: bool = False) -> None:
-        """The whole decode step. It reads and writes only the first `size` rows, so it can be a graph."""
-        rows = Rows(self._rows.words[:size])
-        if drafts:
-            self._speculate(rows, drafts, brief)
-            return
-        hidden = self._forward(rows.field("token"), rows.lengthen(), brief)
-        rows.sample(self.decoder.logits(hidden, self._logits[:size]))
-        self._outcomes[:size] = rows.outcomes
-
-    def _speculate(self, rows: Rows, drafts: int, brief: bool) -> None:
-        """Sample after every draft as plain decoding would, and keep what follows only right ones."""
+    def costs(self) -> pacing.Costs:
+        """What steps cost at each size that can have drafts. This overwrites the first page."""
         assert self._drafter is not None
-        size, each = len(rows.words), drafts + 1
-        token, length, live = map(rows.field, ("token", "length", "live"))
-        chains = torch.cat([token[:, None], self._drafter.draft(rows, drafts, brief)], 1)
-        starts = torch.arange(0, size * each + 1, each, dtype=torch.int32, device=self.device)
-        batch = Batch(length.add(live, alpha=each), rows.page_table, starts, each)
-        hidden = self._forward(chains.flatten(), batch, brief)
+        sizes = sorted({shape.size for shape in self._shapes if shape.form.drafts})
+        shapes = sorted(shape for shape in self._shapes if shape.size in sizes)
+        if self._graphs:
+            costs = self._time(shapes)
+        else:
+            token_cost = MIXTURE_COST if self.decoder.spec.mixture else DENSE_COST
+            costs = {shape: pacing.estimate(*shape, token_cost, self._drafter.cost) for shape in shapes}
+        return {size: {s.form: costs[s] for s in shapes if s.size == size} for size in sizes}
 
-        places = rows.ahead(each)
-        places.sample(self.decoder.logits(hidden, self._logits[: size * each]))
-        picks = places.field("token").unflatten(0, (size, each))
-        self._drafter.learn(chains, picks)
-        right = (chains[:, 1:] == picks[:, :-1]).cumprod(1)
-        accepted = right.sum(1)
-        token.copy_(picks.gather(1, accepted[:, None])[:, 0])
-        length.add_((accepted + 1) * live)
-        picks[:, 1:].masked_fill_(right == 0, _REJECTED)
-        self._outcomes[: size * each] = places.outcomes
+    def _time(self, shapes: list[Shape]) -> dict[Shape, float]:
+        """On made-up sequences with different last tokens, so that they spread over any experts."""
+        for store in self.decoder.stores:
+            store[:, 0].view(torch.uint8).zero_()
+        made_up = Rows(self._rows.words.clone())
+        made_up.field("token").copy_(torch.arange(len(made_up.words)) % self.decoder.spec.vocabulary)
+        made_up.field("length").fill_(min(TIMED_LENGTH, self._context - max(s.form.nodes for s in shapes)))
+        made_up.field("live").fill_(1)
+        timed = {shape: self._graphs[shape] for shape in shapes}
+        return graphs.time_replays(timed, lambda: self._rows.words.copy_(made_up.words), self.device)
 
     def _size(self, count: int) -> int:
         return next(size for size in self._sizes if size >= count)
@@ -158,22 +143,17 @@ class Runner:
         self._rows.words[:size] = take(pool, order)
         self._seated = requests
 
-    def warm_up(self) -> list[graphs.Shape]:
-        """Compile every kernel that steps can need, and pad decode steps to the shapes that this returns.
-
-        Schedules change only past a power of two.
-        """
-        max_batch, one = len(self._rows.words), Rows(self._padding)
+    def warm_up(self) -> None:
+        """Compile every kernel that steps can need. From here on, decode steps are padded to a few sizes."""
+        max_batch, spec = len(self._rows.words), self.decoder.spec
         self._sizes = graphs.batch_sizes(max_batch)
-        shapes = graphs.step_shapes(max_batch, self._drafter is not None)
+        hidden = self.decoder.weights.embedding.new_zeros(max(max_batch, SCORED_ROWS), spec.hidden)
         with compile_ahead(self.device):
-            for shape in shapes:
-                self._advance(*shape, brief=True)
-            for size, longest in product(graphs.batch_sizes(self.chunk_tokens), (0, SHORT_CONTEXT + 1)):
-                hidden = self.read([0] * size, [0, size], one, longest, brief=True)
-            for size in graphs.batch_sizes(max(max_batch, SCORED_ROWS)):
+            for shape in self._shapes:
+                self._decoding.advance(shape, brief=True)
+            self.reading.warm_up()
+            for size in graphs.batch_sizes(len(hidden)):
                 zeros = torch.zeros(size, dtype=torch.float32, device=self.device)
-                scores(self.decoder.logits(take(hidden, [0] * size)), zeros, zeros)
+                scores(self.decoder.logits(hidden[:size]), zeros, zeros)
             Rows(self._padding.clone()).sample(self.decoder.logits(hidden[:1]))
         self._rows.words[:] = self._padding
-        return shapes

@@ -34,7 +34,7 @@ class Prefill(NamedTuple):
 
 class Decode(NamedTuple):
     requests: list[Request]
-    drafts: int  # for each of them
+    form: pacing.Form  # of the drafts of each
 
 
 class Result(NamedTuple):
@@ -44,7 +44,7 @@ class Result(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     top: Sequence[Top] = ()
-    drafts: int = 0
+    form: pacing.Form = pacing.PLAIN
 
 
 # A step on its way. Calling it waits for its results.
@@ -94,9 +94,9 @@ class Scheduler:
         self.counts["generated_tokens"] += kept
         if self.pace:
             accepted = max(kept - 1, 0)
-            request.sent -= result.drafts - accepted
-            pacing.record(request, result.drafts, accepted)
-            self.counts["drafted_tokens"] += result.drafts
+            request.sent -= result.form.drafts - accepted
+            pacing.record(request, result.form, accepted)
+            self.counts["drafted_tokens"] += result.form.drafts
             self.counts["accepted_tokens"] += accepted
         if reason != "error":
             self._publish(request, request.inputs - 1)
@@ -190,11 +190,9 @@ class Scheduler:
 
     def _next_decode(self) -> Decode | None:
         while batch := [request for request in self.running if request.decoding and request.wanted > 0]:
-            drafts = self.pace.choose(batch) if self.pace else 0
-            if drafts and self._grow(batch, 1 + drafts):
-                return Decode(batch, drafts)
-            if self._grow(batch, 1):
-                return Decode(batch, 0)
+            for form in (self.pace.choose(batch) if self.pace else pacing.PLAIN, pacing.PLAIN):
+                if self._grow(batch, form.nodes):
+                    return Decode(batch, form)
             # Results on their way may free pages, and a request can start again only from known tokens.
             if any(request.pending for request in self.running):
                 return None

@@ -1,4 +1,4 @@
-"""A layer's pages of keys and values."""
+"""A model's pages of keys and values."""
 
 from typing import NamedTuple
 
@@ -31,11 +31,19 @@ def page_bytes(spec: Spec, dtype: torch.dtype) -> int:
     return len(spec.layers) * _sides(spec) * spec.kv_heads * PAGE_SIZE * head
 
 
-def new_cache(spec: Spec, pages: int, dtype: torch.dtype, device: torch.device) -> LayerCache:
-    heads = (_sides(spec), pages, spec.kv_heads, PAGE_SIZE)
-    data = torch.empty(*heads, spec.head_dim, dtype=dtype, device=device).transpose(2, 3)
+def new_stores(spec: Spec, pages: int, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    """The whole cache as [layers * sides, pages, heads, PAGE_SIZE, D], then any scales with a D of 1."""
+    heads = (len(spec.layers) * _sides(spec), pages, spec.kv_heads, PAGE_SIZE)
+    stores = [torch.empty(*heads, spec.head_dim, dtype=dtype, device=device)]
+    if dtype in BYTES:
+        stores.append(torch.empty(*heads, 1, dtype=torch.float32, device=device))
+    return stores
+
+
+def layer_cache(spec: Spec, stores: list[torch.Tensor], layer: int) -> LayerCache:
+    data, *scaled = (store.unflatten(0, (-1, _sides(spec)))[layer].transpose(2, 3) for store in stores)
     cache = LayerCache(data[0], data[0, ..., : spec.latent.rank] if spec.latent else data[1])
-    if dtype not in BYTES:
+    if not scaled:
         return cache
-    scales = torch.empty(heads, dtype=torch.float32, device=device).transpose(2, 3)
+    scales = scaled[0][..., 0]
     return cache._replace(k_scale=scales[0], v_scale=None if spec.latent else scales[1])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.models.cache import new_cache
+from samebits.models.cache import layer_cache, new_stores
 from samebits.models.spec import Experts, LatentWeights, Layer, Projection, Spec, Weights
 from samebits.operands import Norm, Rope, Temperature
 from samebits.ops.attention import attention
@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     q_starts: torch.Tensor | None = None
     max_q_len: int | None = None
     max_seq_len: int | None = None
+    draft_mask: torch.Tensor | None = None  # of one word
     beam_indices: torch.Tensor | None = None
     shared_prefix: tuple[torch.Tensor, torch.Tensor] | None = None
 
@@ -40,6 +41,11 @@ class Batch(NamedTuple):
             return self.seq_lens - 1
         rows = torch.arange(tokens, dtype=torch.int32, device=self.q_starts.device)
         owners = self.owners(tokens) if owners is None else owners
+        if self.draft_mask is not None:
+            depths = (self.draft_mask >> torch.arange(32, device=rows.device) & 1).sum(
+                1, dtype=torch.int32
+            ) - 1
+            rows = self.q_starts.index_select(0, owners) + depths
         return rows + (self.seq_lens - self.q_starts[1:]).index_select(0, owners)
 
 
@@ -69,7 +75,8 @@ class Decoder:
         self.spec, self.weights = spec, weights
         self.device = weights.embedding.device
         kv_dtype = kv_dtype or weights.embedding.dtype
-        self.caches = [new_cache(spec, pages, kv_dtype, self.device) for _ in weights.layers]
+        self.stores = new_stores(spec, pages, kv_dtype, self.device)
+        self.caches = [layer_cache(spec, self.stores, layer) for layer in range(len(spec.layers))]
         frequencies = torch.tensor(spec.rope_frequencies, device=self.device)
         table = Rope.make_table(frequencies, context, spec.rope_factor)
         start = spec.latent.rank if spec.latent else 0

@@ -1,0 +1,105 @@
+"""The ops of a step with drafts: see `draft_args`. Only the engine calls them, so they check nothing."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from samebits.draft_args import AcceptArgs, LearnArgs, MoveArgs, ProposeArgs
+from samebits.kernels.lookup import LookupConfig, learn_kernel, propose_kernel
+from samebits.kernels.paths import PathsConfig, accept_kernel, move_kernel
+from samebits.ops import launch
+from samebits.ops.checks import describe, restore, strides_of
+from samebits.ops.launch import PLANS_KEPT, Launch
+from samebits.reference import drafts as reference
+
+
+class Drafts(NamedTuple):
+    """int32 [S, nodes] each."""
+
+    tokens: torch.Tensor
+    depths: torch.Tensor
+    mask: torch.Tensor | None = None  # of each node and its ancestors, unless the nodes are a chain
+
+    @classmethod
+    def blank(cls, sequences: int, nodes: int, tree: bool, device: torch.device) -> "Drafts":
+        """Valid even if nothing fills them, as nothing does while kernels compile ahead."""
+        tokens = torch.zeros(sequences, nodes, dtype=torch.int32, device=device)
+        return cls(tokens, tokens.clone(), tokens + 1 if tree else None)
+
+
+class Memory(NamedTuple):
+    """What a lookup drafts from."""
+
+    history: torch.Tensor
+    candidates: torch.Tensor
+
+
+def propose(
+    memory: Memory, page_table: torch.Tensor, last: torch.Tensor, lengths: torch.Tensor, out: Drafts
+) -> Drafts:
+    """The likeliest chain or tree from each sequence's `last` token, which follows `lengths` others."""
+    drafts = Drafts(*(x if x is None else x[: len(last)] for x in out))  # type: ignore[arg-type]
+    _run(ProposeArgs(*memory, page_table, last, lengths, *drafts), drafts.tokens.shape[1])
+    return drafts
+
+
+def learn(
+    memory: Memory,
+    page_table: torch.Tensor,
+    seq_lens: torch.Tensor,
+    tokens: torch.Tensor,
+    paths: torch.Tensor | None,
+    logits: torch.Tensor | None,
+) -> None:
+    """Add each path's tokens to the history, and take the candidates of all tokens [T] from logits [T, V]."""
+    _run(LearnArgs(*memory, page_table, seq_lens, tokens, paths, logits), len(tokens) // len(seq_lens))
+
+
+def accept(
+    drafts: Drafts, picks: torch.Tensor, last: torch.Tensor, lengths: torch.Tensor, outcomes: torch.Tensor
+) -> None:
+    """Advance each sequence along its longest path on which every draft is what its parent picked."""
+    _run(AcceptArgs(drafts.tokens, drafts.mask, picks, last, lengths, outcomes), drafts.tokens.shape[1])
+
+
+def move(cache: torch.Tensor, page_table: torch.Tensor, seq_lens: torch.Tensor, paths: torch.Tensor) -> None:
+    """In a cache [planes, pages, heads, page size, D] whose sequences end in trees, close up their paths."""
+    _run(MoveArgs(cache.view(torch.int32), page_table, seq_lens, paths), paths.shape[1])
+
+
+def _run(args: Any, nodes: int) -> None:
+    kind: Any = type(args)
+    _plan(kind, describe(args), nodes)(args)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(kind: Any, key: tuple[Any, ...], nodes: int) -> Callable[[Any], None]:
+    m = kind(*restore(key))
+    device = m[0].device
+    if (target := launch.target_of(device)) is None:
+        return _REFERENCES[kind]
+    pdl = target.overlaps("safe")
+
+    def planned(kernel: Any, grid: tuple[int, ...], config: Any, warps: int) -> Launch:
+        return Launch(kernel, grid, (strides_of(m), nodes, config), device, target, warps=warps)
+
+    if kind is AcceptArgs:
+        return planned(accept_kernel, m.last.shape, PathsConfig(pdl), 1)
+    if kind is MoveArgs:
+        planes, _, heads, page_size, words = m.cache.shape
+        config = PathsConfig(pdl, heads, page_size, words)
+        return planned(move_kernel, (planes * heads, *m.seq_lens.shape), config, 4)
+    lookup = LookupConfig(m.history.shape[1], m.candidates.shape[0], pdl)
+    if kind is ProposeArgs:
+        return planned(propose_kernel, m.last.shape, lookup, 4)
+    return planned(learn_kernel, m.tokens.shape, lookup, 1 if m.logits is None else 16)
+
+
+_REFERENCES: dict[type, Callable[[Any], None]] = {
+    ProposeArgs: reference.propose,
+    LearnArgs: reference.learn,
+    AcceptArgs: reference.accept,
+    MoveArgs: reference.move,
+}
