@@ -7,6 +7,7 @@ import torch
 
 import samebits as sb
 from samebits.ops import drafts, linear_rule
+from samebits.ops.heads import project_heads
 from samebits.ops.launch import Target
 from samebits.ops.linear_rule import MIN_COLUMNS, MIN_HEIGHT, Problem
 from tests.support.calls import CALLS
@@ -32,7 +33,7 @@ def test_every_op(name, arch):
 
 
 @pytest.mark.parametrize("arch", SHARED_BYTES)
-def test_the_ops_of_a_step_with_drafts(arch):
+def test_the_ops_that_only_the_engine_calls(arch):
     def ints(*shape):
         return torch.zeros(shape, dtype=torch.int32)
 
@@ -42,7 +43,8 @@ def test_the_ops_of_a_step_with_drafts(arch):
         drafts.accept(tree, ints(16, 2), ints(1), lengths, ints(1, 16, 3))
         drafts.learn(memory, table, lengths, ints(16), ints(1, 16), torch.zeros(16, 50000))
         drafts.move(ints(2, 4, 1, 32, 288), table, lengths, ints(1, 16))
-    assert [("griddepcontrol.wait" in kernel.asm["ptx"]) for kernel in kernels] == [arch >= 90] * 4
+        project_heads(torch.zeros(3, 4, 192).bfloat16(), torch.zeros(4, 576, 192).bfloat16())
+    assert [("griddepcontrol.wait" in kernel.asm["ptx"]) for kernel in kernels] == [arch >= 90] * 5
 
 
 @pytest.mark.parametrize("arch", [89, 120])

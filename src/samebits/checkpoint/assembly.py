@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from samebits.checkpoint.experts import read_experts
-from samebits.checkpoint.latent import absorb
+from samebits.checkpoint.latent import split_heads
 from samebits.checkpoint.names import LatentSource, Names, NormSource, ProjectionSource, Source, VectorSource
 from samebits.checkpoint.projections import Reader
 from samebits.checkpoint.schemes import Scheme
@@ -62,7 +62,7 @@ class Assembly:
     def _layer(self, index: int) -> Layer:
         fields = {field: self.field(source) for field, source in self.names.layer(index).items()}
         if latent := self.names.latent(index):
-            fields["latent"], fields["out"] = self.latent(latent, fields["attention_norm"])
+            fields["latent"] = self.latent(latent, fields["attention_norm"])
         if self.names.spec.layers[index].routed:
             fields |= self.experts(index)
         return Layer(**fields)
@@ -75,13 +75,13 @@ class Assembly:
         experts, apart = read_experts(self.reader, source, mixture, self.schemes)
         return {"experts": experts} | {field: self.field(source) for field, source in apart.items()}
 
-    def latent(self, source: LatentSource, attention_norm: Norm) -> tuple[LatentWeights, Projection]:
-        latent = self.names.spec.latent
+    def latent(self, source: LatentSource, attention_norm: Norm) -> LatentWeights:
+        spec, latent = self.names.spec, self.names.spec.latent
         assert latent is not None
-        query, key_value, out = map(self._stored, (source.query, source.key_value, source.out))
-        query, out = map(self.reader.quantized, absorb(query, key_value, out, latent, self.reader.dtype))
+        key_value = self._stored(source.key_value).weight
+        heads = split_heads(key_value, latent, spec.head_dim - latent.rank, self.reader.dtype)
         query_norm = self._norm(source.query_norm) if source.query_norm else attention_norm
-        return LatentWeights(self._norm(source.norm), query, query_norm), out
+        return LatentWeights(self._norm(source.norm), self.field(source.query), query_norm, *heads)
 
     def field(self, source: Source) -> Any:
         if isinstance(source, NormSource):

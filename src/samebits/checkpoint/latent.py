@@ -1,12 +1,12 @@
 """Latent attention in its absorbed form, in which every head reads the cached latent as its key and value.
 
 A head's key is `K @ latent` and its value `V @ latent`. So its query can be multiplied by K ahead of the
-scores, and V can follow the softmax. Both are then constant matrices beside another, and are folded into it.
+scores, and V can follow the softmax.
 """
 
 import torch
 
-from samebits.models.spec import Latent, Projection
+from samebits.models.spec import Latent
 from samebits.operands import Fp8Weight, Weight
 from samebits.reference.linear import dequantize
 
@@ -20,26 +20,12 @@ def _real(weight: Weight) -> torch.Tensor:
     return real
 
 
-def absorb(
-    query: Projection, key_value: Projection, out: Projection, latent: Latent, dtype: torch.dtype
-) -> tuple[Projection, Projection]:
-    """The query and output projections, with a head as wide as the cache's key and value. Both are `dtype`.
-
-    Products are taken in float64, so that the order in which the device adds them does not show.
-    """
-    keys, values = (
-        _real(key_value.weight)
-        .view(-1, latent.key_dim + latent.value_dim, latent.rank)
-        .split_with_sizes([latent.key_dim, latent.value_dim], 1)
-    )
-    heads = len(keys)
-    queries = _real(query.weight).unflatten(0, (heads, -1))
-    outs = _real(out.weight).unflatten(1, (heads, -1))
-    turned = queries[:, latent.key_dim :]
-    new_queries = queries.new_empty(heads, latent.rank + turned.shape[1], queries.shape[2], dtype=dtype)
-    new_outs = outs.new_empty(len(outs), heads, latent.rank, dtype=dtype)
-    new_queries[:, latent.rank :] = turned
-    for head in range(heads):
-        new_queries[head, : latent.rank] = keys[head].T.double() @ queries[head, : latent.key_dim].double()
-        new_outs[:, head] = outs[:, head].double() @ values[head].double()
-    return Projection(new_queries.flatten(0, 1)), Projection(new_outs.flatten(1), out.bias)
+def split_heads(
+    key_value: Weight, latent: Latent, turned: int, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each head's matrices into the cache's width and out of it. The first passes on the `turned` columns."""
+    heads = _real(key_value).to(dtype).view(-1, latent.key_dim + latent.value_dim, latent.rank)
+    keys = heads.new_zeros(len(heads), latent.rank + turned, latent.key_dim + turned)
+    keys[:, : latent.rank, : latent.key_dim] = heads[:, : latent.key_dim].mT
+    keys[:, latent.rank :, latent.key_dim :].diagonal(0, 1, 2).fill_(1)
+    return keys, heads[:, latent.key_dim :].clone(memory_format=torch.contiguous_format)

@@ -75,7 +75,6 @@ class LatentSource(NamedTuple):
     query_norm: NormSource | None
     query: ProjectionSource
     key_value: ProjectionSource
-    out: ProjectionSource
 
 
 Source = NormSource | VectorSource | ProjectionSource
@@ -109,15 +108,17 @@ class Names:
         """The source of each field of a `Layer`, but for what `latent` and `experts` give."""
         spec, root = self.spec, self._root(index)
         attention, mlp = f"{root}.self_attn", self._mlp(f"{root}.{self.layouts[0].block}", spec.mlp)
+        attended = spec.heads * (spec.latent.value_dim if spec.latent else spec.head_dim)
         return {
             "attention_norm": NormSource(f"{root}.input_layernorm", spec.hidden),
             **(self._compression(attention, spec.latent) if spec.latent else self._attention(attention)),
+            "out": ProjectionSource({f"{attention}.o_proj": spec.hidden}, attended, spec.out_bias),
             "mlp_norm": NormSource(f"{root}.post_attention_layernorm", spec.hidden),
             **({} if spec.layers[index].routed else mlp),
         }
 
     def latent(self, index: int) -> LatentSource | None:
-        """What latent attention does after `qkv`."""
+        """What latent attention does between `qkv` and `out`."""
         spec, latent, root = self.spec, self.spec.latent, f"{self._root(index)}.self_attn"
         if latent is None:
             return None
@@ -131,7 +132,6 @@ class Names:
                 {f"{root}.q_b_proj" if bottleneck else f"{root}.q_proj": queries}, bottleneck or spec.hidden
             ),
             ProjectionSource({f"{root}.kv_b_proj": expanded}, latent.rank),
-            ProjectionSource({f"{root}.o_proj": spec.hidden}, spec.heads * latent.value_dim, spec.out_bias),
         )
 
     def experts(self, index: int) -> list[ExpertsSource]:
@@ -158,10 +158,7 @@ class Names:
         spec = self.spec
         q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         qkv = {f"{root}.q_proj": q, f"{root}.k_proj": kv, f"{root}.v_proj": kv}
-        sources: dict[str, Source] = {
-            "qkv": ProjectionSource(qkv, spec.hidden, spec.qkv_bias),
-            "out": ProjectionSource({f"{root}.o_proj": spec.hidden}, q, spec.out_bias),
-        }
+        sources: dict[str, Source] = {"qkv": ProjectionSource(qkv, spec.hidden, spec.qkv_bias)}
         for field in ("q_norm", "k_norm") if spec.head_norms else ():
             module = f"{root}.{field}" if spec.head_norms == "learned" else None
             sources[field] = NormSource(module, spec.head_dim)

@@ -89,9 +89,7 @@ def _parts(assembly: Assembly, weights: Weights) -> Iterator[_Part]:
             yield _Part(_modules(source), getattr(layer, field), partial(assembly.field, source))
         if latent := names.latent(index):
             modules = [module for source in latent if source for module in _modules(source)]
-            yield _Part(
-                modules, (layer.latent, layer.out), partial(assembly.latent, latent, layer.attention_norm)
-            )
+            yield _Part(modules, layer.latent, partial(assembly.latent, latent, layer.attention_norm))
         if layouts := names.experts(index):
             blocks = [module.rpartition(".")[0] for layout in layouts for module in layout.router.parts]
             old = {"experts": layer.experts, "gate_up": layer.gate_up, "down": layer.down}

@@ -10,6 +10,7 @@ from samebits.models.spec import Experts, LatentWeights, Layer, Projection, Spec
 from samebits.operands import Norm, Rope, Temperature
 from samebits.ops.attention import attention
 from samebits.ops.experts import experts
+from samebits.ops.heads import project_heads
 from samebits.ops.linear import linear
 from samebits.ops.routing import route
 from samebits.ops.rows import rms_norm
@@ -117,7 +118,7 @@ class Decoder:
         else:
             heads = qkv.view(len(hidden), -1, spec.head_dim)
             q, k, v = heads.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], 1)
-        return attention(
+        attended = attention(
             q,
             **self.caches[index]._asdict(),
             return_lse=False,
@@ -129,7 +130,8 @@ class Decoder:
             new_kv=(k, v),
             rope=self.ropes[index],
             pdl=PDL,
-        ).flatten(1)
+        )
+        return (project_heads(attended, layer.latent.values) if layer.latent else attended).flatten(1)
 
     def _latent_heads(
         self, hidden: torch.Tensor, compressed: torch.Tensor, latent: LatentWeights
@@ -140,7 +142,7 @@ class Decoder:
         v = k[..., : len(latent.norm.weight)]
         rms_norm(v, latent.norm, out=v, pdl=PDL)
         q = _project(bottleneck if bottleneck.shape[1] else hidden, latent.query, norm=latent.query_norm)
-        return q.view(len(hidden), -1, width), k, v
+        return project_heads(q.view(len(hidden), self.spec.heads, -1), latent.keys), k, v
 
     def _add_mlp(self, hidden: torch.Tensor, layer: Layer, x: torch.Tensor, norm: Norm | None) -> None:
         if layer.gate_up and layer.down:

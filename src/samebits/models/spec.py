@@ -96,8 +96,10 @@ class Experts:
 @dataclass(frozen=True, eq=False)
 class LatentWeights:
     norm: Norm
-    query: Projection  # to heads as wide as the cache, from the bottleneck or else from the layer's input
+    query: Projection  # from the bottleneck, or else from the layer's input
     query_norm: Norm  # of whichever it reads
+    keys: torch.Tensor  # [heads, the cache's width, a query's width]
+    values: torch.Tensor  # [heads, value_dim, rank]
 
 
 @dataclass(frozen=True, eq=False)
