@@ -1,5 +1,7 @@
 """A decode step on the device, from the last tokens to the next ones. It can be a CUDA graph."""
 
+from contextlib import nullcontext
+
 import torch
 
 from samebits.draft_args import OUTCOME_WORDS
@@ -36,10 +38,16 @@ class Decoding:
             self._speculate(rows, shape.form, brief)
             return
         batch, tokens = rows.lengthen(), rows.field("token")
-        logits = self._decoder.logits(self._decoder.forward(tokens, batch, brief), self.logits[: shape.size])
+        logits = self._predict(tokens, batch, brief)
         if self._drafter:
-            self._drafter.learn(tokens, batch, None, logits, brief)
+            self._drafter.learn(tokens, batch, None, logits)
         rows.sample(logits)
+
+    def _predict(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> torch.Tensor:
+        with self._drafter.beside(tokens, batch, brief) if self._drafter else nullcontext():
+            return self._decoder.logits(
+                self._decoder.forward(tokens, batch, brief), self.logits[: len(tokens)]
+            )
 
     def _speculate(self, rows: Rows, form: Form, brief: bool) -> None:
         """Sample after every node as plain decoding would, and keep what follows only right drafts."""
@@ -50,12 +58,12 @@ class Decoding:
         seq_lens = length.add(rows.field("live"), alpha=form.nodes)
         batch = Batch(seq_lens, rows.page_table, self._starts[form][: size + 1], form.nodes, draft_mask=mask)
         places = rows.ahead(drafted.depths)
-        logits = self._decoder.logits(self._decoder.forward(tokens, batch, brief), self.logits[: len(tokens)])
+        logits = self._predict(tokens, batch, brief)
         places.sample(logits)
 
         outcomes = self.outcomes(size, form)
         drafts.accept(drafted, places.outcomes, rows.field("token"), length, outcomes)
         paths = outcomes[..., -1]
-        self._drafter.learn(tokens, batch, paths, logits, brief)
+        self._drafter.learn(tokens, batch, paths, logits)
         for store in self._decoder.stores if form.tree else ():
             drafts.move(store, rows.page_table, seq_lens, paths)

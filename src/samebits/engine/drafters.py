@@ -4,7 +4,8 @@ Drafters work on the device, inside the step's graph. What they keep of a sequen
 its pages, so it is shared, evicted and recomputed along with the model's own cache.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -35,15 +36,13 @@ class Drafter(Protocol):
     def draft(self, rows: Rows, form: Form, brief: bool) -> Drafts:
         """Each row's last token, and those that may follow it."""
 
+    def beside(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> AbstractContextManager[None]:
+        """Hear of the tokens [T] of a decode step, which go through the model inside."""
+
     def learn(
-        self,
-        tokens: torch.Tensor,
-        batch: Batch,
-        paths: torch.Tensor | None,
-        logits: torch.Tensor,
-        brief: bool,
+        self, tokens: torch.Tensor, batch: Batch, paths: torch.Tensor | None, logits: torch.Tensor
     ) -> None:
-        """Hear of the tokens [T] of a decode step, and if it had drafts, of the paths that were right."""
+        """Hear what the model made of them, and if there were drafts, which paths were right."""
 
 
 class Lookup:
@@ -69,13 +68,11 @@ class Lookup:
             self._memory, rows.page_table, rows.field("token"), rows.field("length"), self._out[form]
         )
 
+    def beside(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def learn(
-        self,
-        tokens: torch.Tensor,
-        batch: Batch,
-        paths: torch.Tensor | None,
-        logits: torch.Tensor,
-        brief: bool,
+        self, tokens: torch.Tensor, batch: Batch, paths: torch.Tensor | None, logits: torch.Tensor
     ) -> None:
         """A batch too large for drafts is spared a second read of its logits."""
         ranked = logits if len(tokens) <= MAX_TOKENS else None
@@ -89,6 +86,7 @@ class DraftModel:
 
     def __init__(self, spec: Spec, weights: Weights, cost: float, pages: int, context: int) -> None:
         self._decoder, self.cost = Decoder(spec, weights, pages, context), cost
+        self._stream = torch.cuda.Stream(self._decoder.device) if weights.embedding.is_cuda else None
 
     def read(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> None:
         self._decoder.forward(tokens, batch, brief)
@@ -101,15 +99,21 @@ class DraftModel:
         depths = torch.arange(form.nodes, dtype=torch.int32, device=self._decoder.device)
         return Drafts(torch.stack(chain, 1), depths.expand(len(rows.words), -1))
 
+    @contextmanager
+    def beside(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> Iterator[None]:
+        """A small model leaves most of a GPU idle, so it reads on a stream of its own."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(tokens.device))
+        with self._stream or nullcontext():
+            self.read(tokens, batch, brief)
+        yield
+        if self._stream:
+            torch.cuda.current_stream(tokens.device).wait_stream(self._stream)
+
     def learn(
-        self,
-        tokens: torch.Tensor,
-        batch: Batch,
-        paths: torch.Tensor | None,
-        logits: torch.Tensor,
-        brief: bool,
+        self, tokens: torch.Tensor, batch: Batch, paths: torch.Tensor | None, logits: torch.Tensor
     ) -> None:
-        self.read(tokens, batch, brief)
+        """Its weights are all that it knows."""
 
 
 class Drafting(NamedTuple):
