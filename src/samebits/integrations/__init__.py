@@ -1,0 +1,1 @@
+"""Adapters that put the ops inside other stacks."""

@@ -1,0 +1,101 @@
+"""The forward passes of routers, of experts, and of the blocks that hold both."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from samebits.integrations.transformers.marks import mark_of
+from samebits.ops.experts import experts
+from samebits.ops.linear import linear
+from samebits.ops.routing import route
+
+
+class Block(NamedTuple):
+    """How transformers holds a family's mixture."""
+
+    router: str = "gate"
+    shared: str | None = None  # the MLP that every token goes through
+    also_returns: str | None = None  # a field of `Routes`
+    transposed: bool = False  # matrices are [E, K, N]
+    interleaved: bool = False  # gate and up columns alternate, and both projections have a bias
+
+
+BLOCKS = {
+    "granitemoe": Block("router"),
+    "mixtral": Block(),
+    "qwen3_moe": Block(),
+    "gpt_oss": Block("router", also_returns="weights", transposed=True, interleaved=True),
+    "llama4_text": Block("router", "shared_expert", also_returns="logits", transposed=True),
+    "deepseek_v3": Block(shared="shared_experts"),
+}
+
+
+class Routes(NamedTuple):
+    logits: torch.Tensor  # first, where `output_router_logits` looks for them
+    weights: torch.Tensor
+    ids: torch.Tensor
+
+
+def router_forward(module: Any, hidden_states: torch.Tensor) -> Routes:
+    m = mark_of(module).spec.mixture
+    assert m is not None
+    logits = linear(hidden_states, module.weight, module.bias if m.bias else None, out_dtype=torch.float32)
+    weights, ids = route(
+        logits,
+        m.active,
+        score=m.score,
+        renormalize=m.renormalize,
+        bias=module.e_score_correction_bias if m.choice_bias else None,
+        groups=m.groups,
+        keep_groups=m.keep_groups,
+        scale=m.scale,
+    )
+    return Routes(logits, weights, ids)
+
+
+def _gates_first(module: Any, ids: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """gpt-oss's matrices and biases as `experts` takes them, and the ids that go with those.
+
+    No strides put alternating columns in two halves, so this copies: the chosen experts if they are few.
+    """
+    gate_up = [x.unflatten(-1, (-1, 2)).mT for x in (module.gate_up_proj, module.gate_up_proj_bias)]
+    down = [module.down_proj, module.down_proj_bias]
+    if ids.numel() < len(module.down_proj):
+        gate_up, down = ([x.index_select(0, ids.flatten()) for x in pair] for pair in (gate_up, down))
+        ids = torch.arange(ids.numel(), dtype=ids.dtype, device=ids.device).view_as(ids)
+    return [gate_up[0].flatten(-2), down[0], gate_up[1].flatten(-2), down[1]], ids
+
+
+def experts_forward(
+    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    """`ExpertsInterface`'s function."""
+    family, spec, _ = mark_of(module)
+    assert spec.mixture is not None
+    block = BLOCKS[family]
+    gate_up, down, gate_up_bias, down_bias = module.gate_up_proj, module.down_proj, None, None
+    if block.interleaved:
+        (gate_up, down, gate_up_bias, down_bias), top_k_index = _gates_first(module, top_k_index)
+    if block.transposed:
+        gate_up, down = gate_up.mT, down.mT
+    return experts(
+        hidden_states,
+        gate_up,
+        down,
+        top_k_weights,
+        top_k_index,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        activation=spec.activation,
+        weigh=spec.mixture.weigh,
+    )
+
+
+def block_forward(module: Any, hidden_states: torch.Tensor) -> Any:
+    block, x = BLOCKS[mark_of(module).family], hidden_states.flatten(0, -2)
+    routes = getattr(module, block.router)(x)
+    out = module.experts(x, routes.ids, routes.weights)
+    if block.shared:
+        out = out + getattr(module, block.shared)(x)
+    out = out.view_as(hidden_states)
+    return (out, getattr(routes, block.also_returns)) if block.also_returns else out

@@ -1,0 +1,209 @@
+"""A patched model agrees with transformers by tolerance, and with itself by bits."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, DynamicCache
+
+from samebits.integrations.transformers import patch
+from tests.support.asserts import assert_as_accurate, assert_same_bits
+from tests.support.checkpoints import TINY, tiny_model
+from tests.support.moe_checkpoints import EXPERTS, MIXTURES, Rerouted
+
+pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("ignore:gpt_oss interleaves")]
+
+OPTIONS = {
+    "llama": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 8},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    "qwen3": {},
+    **MIXTURES,
+}
+# Past a block of keys on either back end, about to cross into the next one, and shorter than a window.
+LENGTHS, STEPS = (150, 125, 5), 6
+PROMPTS = [
+    torch.randint(TINY["vocab_size"], (n,), generator=torch.Generator().manual_seed(n)) for n in LENGTHS
+]
+every_family = pytest.mark.parametrize("family", OPTIONS)
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+def plain(family):
+    return tiny_model(family, eos_token_id=None, pad_token_id=0, **OPTIONS[family])
+
+
+@functools.cache
+def patched(family, device):
+    return patch(plain(family).to(device))
+
+
+def padded(device, side="left"):
+    def pad(rows):
+        return torch.nn.utils.rnn.pad_sequence(rows, True, 0, side).to(device)
+
+    return pad(PROMPTS), pad([torch.ones_like(prompt) for prompt in PROMPTS])
+
+
+def logits_of(model, tokens):
+    return model(tokens[None].to(model.device)).logits[0]
+
+
+@functools.cache
+def alone(family, device):
+    return [logits_of(patched(family, device), prompt) for prompt in PROMPTS]
+
+
+def generate(model, tokens, mask, **options):
+    options |= {"max_new_tokens": STEPS, "output_logits": True, "return_dict_in_generate": True}
+    out = model.generate(tokens, attention_mask=mask, do_sample=False, **options)
+    return out.sequences[:, -STEPS:], torch.stack(out.logits, 1)
+
+
+@every_family
+def test_as_accurate_as_transformers(device, family):
+    model, routes = patched(family, device), []
+    hooks = [
+        module.register_forward_hook(lambda _, __, out: routes.append(out.ids.long().cpu()))
+        for module in model.modules()
+        if type(module).__name__.endswith("Router")
+    ]
+    got = logits_of(model, PROMPTS[0]).cpu()
+    for hook in hooks:
+        hook.remove()
+
+    def theirs(dtype):
+        peer = plain(family).to(dtype)
+        peer.set_experts_implementation("eager")
+        with Rerouted(routes, EXPERTS) as rerouted:
+            return logits_of(peer, PROMPTS[0]), rerouted.agreed
+
+    exact, agreed = theirs(torch.float32)
+    assert_as_accurate(got, theirs(torch.bfloat16)[0], exact.double())
+    assert bool(agreed) == (family in MIXTURES)
+    assert all(same.float().mean() > 0.9 for same in agreed)
+
+
+@every_family
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_changes_no_bit_even_if_it_is_nan(device, family, side):
+    model, (tokens, mask) = patched(family, device), padded(device, side)
+    embeds = model.get_input_embeddings()(tokens).masked_fill(mask[..., None] == 0, torch.nan)
+    logits = model(inputs_embeds=embeds, attention_mask=mask).logits
+    for row, want in enumerate(alone(family, device)):
+        assert want.isfinite().all()
+        assert_same_bits(logits[row, mask[row].bool()], want, f"row {row}")
+
+
+@every_family
+def test_generate_in_a_batch_equals_generate_alone_and_rescoring(device, family):
+    model = patched(family, device)
+    tokens, logits = generate(model, *padded(device))
+    for row, prompt in enumerate(PROMPTS):
+        rescored = logits_of(model, torch.cat([prompt, tokens[row, :-1].cpu()]))
+        assert_same_bits(logits[row], rescored[-STEPS:].float(), f"row {row}")
+    prompt = PROMPTS[1][None].to(device)
+    assert_same_bits(generate(model, prompt, torch.ones_like(prompt))[1][0], logits[1])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "llama4_text"])
+@pytest.mark.parametrize("cropped", [True, False])
+def test_a_prompt_in_chunks(device, family, cropped):
+    """The last row has no token in the first chunk."""
+    model, (tokens, mask) = patched(family, device), padded(device)
+    cache = DynamicCache(config=model.config if cropped else None)
+    parts = [model(tokens[:, a:b], mask[:, :b], None, cache).logits for a, b in ((0, 99), (99, 150))]
+    for row, want in enumerate(alone(family, device)):
+        assert_same_bits(torch.cat(parts, 1)[row, -len(want) :], want, f"row {row}")
+
+
+@pytest.mark.parametrize(
+    "options", [{"use_cache": False}, {"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 8}], ids=str
+)
+def test_other_ways_to_generate(options):
+    model, prompt = patched("qwen2", torch.device("cpu")), PROMPTS[2].repeat(1, 4)
+    mask = torch.ones_like(prompt)
+    assert_same_bits(generate(model, prompt, mask, **options)[1], generate(model, prompt, mask)[1])
+
+
+def test_a_reward_model_in_float16():
+    config = plain("qwen3").config
+    model = patch(AutoModelForSequenceClassification.from_config(config, dtype=torch.float16).eval())
+    assert_same_bits(model(*padded("cpu")).logits[2], model(PROMPTS[2][None]).logits[0])
+
+
+def test_the_decoder_alone_takes_positional_arguments():
+    decoder, (tokens, mask) = patch(plain("llama").model), padded("cpu")
+    want = decoder(input_ids=PROMPTS[2][None]).last_hidden_state[0]
+    assert_same_bits(decoder(tokens, mask).last_hidden_state[2, -len(want) :], want)
+
+
+def test_given_positions_are_used():
+    model, tokens = patched("llama", torch.device("cpu")), PROMPTS[2][None]
+    arguments = {"attention_mask": torch.ones_like(tokens), "position_ids": 7 * torch.arange(5)[None]}
+    exact = plain("llama").float()(tokens, **arguments).logits.double()
+    assert_as_accurate(model(tokens, **arguments).logits, plain("llama")(tokens, **arguments).logits, exact)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_router_logits_and_hidden_states_are_recorded(family):
+    flags = {"output_router_logits": True, "output_hidden_states": True}
+    got, want = (model(PROMPTS[2][None], **flags) for model in (patch(plain(family)), plain(family)))
+    for name in ("router_logits", "hidden_states"):
+        assert [x.shape for x in got[name]] == [x.shape for x in want[name]]
+        torch.testing.assert_close(got[name][0].float(), want[name][0].float(), rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
+def test_parameters_and_checkpoints_stay_as_they_were(tmp_path, family):
+    model = plain(family)
+    parameters, want = dict(model.named_parameters()), copy.deepcopy(model.state_dict())
+    patch(model)
+    assert all(parameter is parameters.pop(name) for name, parameter in model.named_parameters())
+    assert not parameters
+    storages = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in model.parameters()}
+    assert sum(storages.values()) == sum(p.nbytes for p in model.parameters())
+
+    model.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.config._attn_implementation != "samebits"
+    for got in (model.state_dict(), loaded.state_dict()):
+        torch.testing.assert_close(dict(got), dict(want), rtol=0, atol=0, check_dtype=False)
+
+
+def test_passes_move_no_weight_and_see_every_update():
+    model, other = patch(plain("qwen2")), plain("qwen2")
+    addresses = [p.data_ptr() for p in model.parameters()]
+    before = logits_of(model, PROMPTS[2])
+    for parameter in other.parameters():
+        parameter.neg_()
+    model.load_state_dict(other.state_dict())
+    after = logits_of(model, PROMPTS[2])
+    assert_same_bits(after, logits_of(patch(other), PROMPTS[2]))
+    assert not torch.equal(before, after)
+    assert addresses == [p.data_ptr() for p in model.parameters()]
+
+
+def test_a_copy_that_is_cast_and_patched_again_stands_alone():
+    model = patch(plain("qwen2"))
+    want, twin = logits_of(model, PROMPTS[2]), copy.deepcopy(model).float().bfloat16()
+    for parameter in model.parameters():
+        parameter.zero_()
+    with torch.inference_mode():
+        assert_same_bits(logits_of(twin, PROMPTS[2]), want)
+    assert not any(parameter.is_inference() for parameter in twin.parameters())
+    assert_same_bits(logits_of(patch(twin), PROMPTS[2]), want)
+
+
+def test_a_model_with_the_same_config_is_untouched():
+    model = plain("mixtral")
+    other = type(model)(model.config).eval()
+    want = logits_of(other, PROMPTS[2])
+    patch(model)
+    assert_same_bits(logits_of(other, PROMPTS[2]), want)

@@ -1,0 +1,187 @@
+"""What `patch` and a patched model refuse, and that a refusal changes nothing."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from transformers import DynamicCache, StaticCache
+
+from samebits.integrations.transformers import patch
+from tests.support.checkpoints import TOKENS, tiny_model
+from tests.support.moe_checkpoints import MIXTURES
+
+pytestmark = pytest.mark.large
+
+PROMPT = TOKENS[None, :4]
+LONGROPE = {"short_factor": [1.0] * 16, "long_factor": [2.0] * 16, "original_max_position_embeddings": 128}
+
+
+class Adapted(nn.Linear):
+    pass
+
+
+class Packed(nn.Parameter):
+    pass
+
+
+def last_mlp(model):
+    return model.model.layers[-1].mlp
+
+
+def adapt(model):
+    last_mlp(model).down_proj = Adapted(256, 128, dtype=torch.bfloat16).eval()
+
+
+def pack(model):
+    last_mlp(model).down_proj.weight = Packed(last_mlp(model).down_proj.weight.data)
+
+
+def wrap(model):
+    last_mlp(model).forward = lambda x: x
+
+
+def hook(model):
+    last_mlp(model).up_proj.register_forward_hook(lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model.train(), "training mode"),
+        (lambda model: model.float(), "embed_tokens.weight is torch.float32"),
+        (lambda model: last_mlp(model).half(), "layers.1.mlp.gate_proj.weight is torch.float16"),
+        (lambda model: last_mlp(model).to(torch.float8_e4m3fn), "gate_proj.weight is torch.float8_e4m3fn"),
+        (lambda model: last_mlp(model).to("meta"), "gate_proj.weight is on meta"),
+        (adapt, r"layers.1.mlp.down_proj is a \S+Adapted"),
+        (pack, "down_proj.weight is a Packed"),
+        (wrap, "layers.1.mlp has had its forward replaced"),
+        (hook, "up_proj has a hook"),
+    ],
+)
+def test_a_refused_model_is_left_as_it_was(change, message):
+    def state():
+        attributes = [dict(vars(module)) for module in model.modules()]
+        return attributes, [p.data_ptr() for p in model.parameters()], model.config._attn_implementation
+
+    model = tiny_model()
+    change(model)
+    before = state()
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        patch(model)
+    assert state() == before
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("gemma", {"head_dim": 32}, "model_type is 'gemma'"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
+        ("llama", {"rope_parameters": {"rope_type": "longrope", **LONGROPE}}, "rope_type is 'longrope'"),
+        ("llama", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ("llama", {"head_dim": 24}, "head_dim is 24"),
+        ("deepseek_v3", MIXTURES["deepseek_v3"] | {"v_head_dim": 24}, "v_head_dim is 24"),
+    ],
+)
+def test_configs(family, options, message):
+    with pytest.raises(ValueError, match=message):
+        patch(tiny_model(family, **options))
+
+
+def test_other_objects():
+    with pytest.raises(TypeError, match="model is a Linear"):
+        patch(nn.Linear(2, 2))
+
+
+def test_the_copy_of_interleaved_experts_is_announced():
+    with pytest.warns(UserWarning, match="each pass copies the experts"):
+        patch(tiny_model("gpt_oss", **MIXTURES["gpt_oss"]))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: last_mlp(model).train(), "mlp is in training mode"),
+        (lambda model: model.float(), "embedding is torch.float32"),
+        (lambda model: model.set_attn_implementation("sdpa"), "attention implementation was changed"),
+        (adapt, "down_proj, a Adapted, was added after patch"),
+        (wrap, "mlp has had its forward replaced"),
+        (hook, "up_proj has a hook"),
+    ],
+)
+@torch.no_grad()
+def test_changes_after_patching(change, message):
+    model = patch(tiny_model())
+    change(model)
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        model(PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"output_attentions": True}, "output_attentions"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"attention_mask": torch.ones(1, 1, 4, 4)}, "attention_mask has 4 dimensions"),
+        ({"attention_mask": {"full_attention": None}}, "attention_mask is a dict"),
+        ({"attention_mask": torch.tensor([[1, 0, 1, 1]])}, "hole in row 0"),
+        ({"attention_mask": torch.ones(1, 3)}, r"it must be \[1, 4\]"),
+        ({"position_ids": torch.tensor([[0, 1, 0, 1]])}, "position_ids packs several sequences"),
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 4])}, "cu_seq_lens_q packs several sequences"),
+    ],
+)
+@torch.no_grad()
+def test_arguments(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        patch(tiny_model())(PROMPT, **arguments)
+
+
+@torch.no_grad()
+def test_caches():
+    model = patch(tiny_model())
+    with pytest.raises(TypeError, match="cache is a StaticCache"):
+        model(PROMPT, None, None, StaticCache(model.config, 16))
+    with pytest.raises((TypeError, ValueError), match="StaticCache"):
+        model.generate(PROMPT, max_new_tokens=4, cache_implementation="static")
+    windowed = DynamicCache(config=tiny_model("mistral", sliding_window=2).config)
+    model(PROMPT, None, None, windowed)
+    with pytest.raises(ValueError, match="has dropped 3 keys"):
+        model(PROMPT, None, None, windowed)
+
+
+def test_generating_after_right_padding():
+    with pytest.raises(ValueError, match="pad on the left"):
+        patch(tiny_model()).generate(PROMPT, attention_mask=torch.tensor([[1, 1, 1, 0]]), max_new_tokens=2)
+
+
+def test_gradients():
+    model = patch(tiny_model())
+    with pytest.raises(RuntimeError, match=r"embed_tokens\.weight needs a gradient"):
+        model(PROMPT)
+    assert not model.requires_grad_(False)(PROMPT).logits.requires_grad
+    states = torch.ones(1, 4, 128, dtype=torch.bfloat16, requires_grad=True)
+    with pytest.raises(RuntimeError, match="inputs_embeds needs a gradient"):
+        model(inputs_embeds=states)
+    with pytest.raises(RuntimeError, match="input of a linear layer needs a gradient"):
+        model.lm_head(states)
+
+
+@torch.no_grad()
+def test_the_name_alone_is_not_enough():
+    patch(tiny_model())
+    model = tiny_model()
+    model.set_attn_implementation("samebits")
+    with pytest.raises(ValueError, match=r"LlamaAttention is set to .* and is not patched"):
+        model(PROMPT)
+
+
+def test_importing_registers_nothing():
+    code = """
+import samebits.integrations.transformers
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.moe import ExpertsInterface
+print(["samebits" in table() for table in (AttentionInterface, AttentionMaskInterface, ExpertsInterface)])
+"""
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert printed.strip() == "[False, False, False]"
