@@ -20,7 +20,11 @@ ROOT = Path(__file__).parent.parent
         "docs/ops.md",
         "docs/attention.md",
         "docs/experts.md",
-        *(pytest.param(p, marks=pytest.mark.real_model) for p in ("README.md", "docs/engine.md")),
+        "docs/porting.md",
+        *(
+            pytest.param(page, marks=pytest.mark.real_model)
+            for page in ("README.md", "docs/engine.md", "docs/transformers.md")
+        ),
     ],
 )
 def test_examples(page):
