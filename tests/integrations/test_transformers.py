@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, DynamicCache
 
 from samebits.integrations.transformers import patch
-from tests.support.asserts import assert_as_accurate, assert_same_bits
+from tests.support.asserts import assert_as_accurate, assert_near, assert_same_bits
 from tests.support.checkpoints import TINY, tiny_model
 from tests.support.moe_checkpoints import EXPERTS, MIXTURES, Rerouted
 
@@ -151,13 +151,30 @@ def test_given_positions_are_used():
     assert_as_accurate(model(tokens, **arguments).logits, plain("llama")(tokens, **arguments).logits, exact)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
 def test_router_logits_and_hidden_states_are_recorded(family):
     flags = {"output_router_logits": True, "output_hidden_states": True}
-    got, want = (model(PROMPTS[2][None], **flags) for model in (patch(plain(family)), plain(family)))
+    got, want = (model.model(PROMPTS[2][None], **flags) for model in (patch(plain(family)), plain(family)))
     for name in ("router_logits", "hidden_states"):
         assert [x.shape for x in got[name]] == [x.shape for x in want[name]]
         torch.testing.assert_close(got[name][0].float(), want[name][0].float(), rtol=0, atol=0.1)
+
+
+def test_a_float32_router_keeps_its_precision():
+    model, x = plain("deepseek_v3"), torch.randn(5, TINY["hidden_size"], dtype=torch.bfloat16)
+    router = model.model.layers[1].mlp.gate.float()
+    router.weight.normal_()
+    patch(model)
+    assert_near(router(x).logits, x.double() @ router.weight.double().T, 2e-5)
+
+
+@every_family
+def test_as_from_pretrained_loads_it(tmp_path, family):
+    """It chooses each parameter's type, and may leave it in the mapped file."""
+    plain(family).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16)
+    want = logits_of(model, PROMPTS[2])
+    assert_near(logits_of(patch(model), PROMPTS[2]), want, 0.01)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])

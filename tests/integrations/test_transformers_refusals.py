@@ -105,7 +105,7 @@ def test_the_copy_of_interleaved_experts_is_announced():
         (lambda model: last_mlp(model).train(), "mlp is in training mode"),
         (lambda model: model.float(), "embedding is torch.float32"),
         (lambda model: model.set_attn_implementation("sdpa"), "attention implementation was changed"),
-        (adapt, "down_proj, a Adapted, was added after patch"),
+        (adapt, "down_proj, of type Adapted, was added after patch"),
         (wrap, "mlp has had its forward replaced"),
         (hook, "up_proj has a hook"),
     ],
@@ -148,6 +148,13 @@ def test_caches():
     model(PROMPT, None, None, windowed)
     with pytest.raises(ValueError, match="has dropped 3 keys"):
         model(PROMPT, None, None, windowed)
+
+
+@torch.no_grad()
+def test_autocast_on_the_cpu():
+    model = patch(tiny_model())
+    with torch.autocast("cpu"), pytest.raises(RuntimeError, match="autocast is on"):
+        model(PROMPT)
 
 
 def test_generating_after_right_padding():

@@ -10,6 +10,18 @@ from samebits.ops.linear import linear
 from samebits.ops.routing import route
 
 
+class Routes(NamedTuple):
+    logits: torch.Tensor  # first, where `output_router_logits` looks for them
+    weights: torch.Tensor
+    ids: torch.Tensor
+
+
+class Llama4Routes(NamedTuple):
+    weights: torch.Tensor
+    logits: torch.Tensor  # where it looks in this family
+    ids: torch.Tensor
+
+
 class Block(NamedTuple):
     """How transformers holds a family's mixture."""
 
@@ -18,6 +30,7 @@ class Block(NamedTuple):
     also_returns: str | None = None  # a field of `Routes`
     transposed: bool = False  # matrices are [E, K, N]
     interleaved: bool = False  # gate and up columns alternate, and both projections have a bias
+    routes: type = Routes
 
 
 BLOCKS = {
@@ -25,21 +38,27 @@ BLOCKS = {
     "mixtral": Block(),
     "qwen3_moe": Block(),
     "gpt_oss": Block("router", also_returns="weights", transposed=True, interleaved=True),
-    "llama4_text": Block("router", "shared_expert", also_returns="logits", transposed=True),
+    "llama4_text": Block(
+        "router", "shared_expert", also_returns="logits", transposed=True, routes=Llama4Routes
+    ),
     "deepseek_v3": Block(shared="shared_experts"),
 }
 
 
-class Routes(NamedTuple):
-    logits: torch.Tensor  # first, where `output_router_logits` looks for them
-    weights: torch.Tensor
-    ids: torch.Tensor
+def _router_logits(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if weight.dtype != torch.float32:
+        return linear(x, weight, bias, out_dtype=torch.float32)
+    # `linear` has no float32 weights, and rounding a router's would change which experts are chosen.
+    high = weight.to(x.dtype)
+    rest = _router_logits(x, (weight - high).to(x.dtype), None)
+    return linear(x, high, bias, residual=rest, out=rest)
 
 
-def router_forward(module: Any, hidden_states: torch.Tensor) -> Routes:
-    m = mark_of(module).spec.mixture
+def router_forward(module: Any, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    family, spec, _ = mark_of(module)
+    m = spec.mixture
     assert m is not None
-    logits = linear(hidden_states, module.weight, module.bias if m.bias else None, out_dtype=torch.float32)
+    logits = _router_logits(hidden_states, module.weight, module.bias if m.bias else None)
     weights, ids = route(
         logits,
         m.active,
@@ -50,7 +69,7 @@ def router_forward(module: Any, hidden_states: torch.Tensor) -> Routes:
         keep_groups=m.keep_groups,
         scale=m.scale,
     )
-    return Routes(logits, weights, ids)
+    return BLOCKS[family].routes(logits=logits, weights=weights, ids=ids)
 
 
 def _gates_first(module: Any, ids: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:

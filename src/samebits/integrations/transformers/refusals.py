@@ -40,7 +40,9 @@ def check_parameters(model: nn.Module) -> None:
             )
         if parameter.device != first.device:
             raise ValueError(f"{name} is on {parameter.device}; all weights must be on {first.device}")
-        if parameter.dim() > 1:
+        # transformers may keep DeepSeek's router in float32.
+        is_wide_router = name.endswith(".gate.weight") and parameter.dtype == torch.float32
+        if parameter.dim() > 1 and not is_wide_router:
             _need_half(name, parameter)
             if parameter.dtype != first.dtype:
                 raise TypeError(f"{name} is {parameter.dtype}; all matrices must be {first.dtype}")
@@ -69,10 +71,15 @@ def check_unchanged(model: Any) -> None:
         if module is None:
             continue
         if ATTRIBUTE not in vars(module):
-            raise ValueError(f"{name}, a {type(module).__name__}, was added after patch; call patch again")
+            raise ValueError(
+                f"{name}, of type {type(module).__name__}, was added after patch; call patch again"
+            )
         check_state(name, module)
         pending += module._modules.items()
-    _need_half("the embedding", model.get_input_embeddings().weight)
+    embedding = model.get_input_embeddings().weight
+    _need_half("the embedding", embedding)
+    if embedding.is_cpu and torch.is_autocast_enabled("cpu"):
+        raise RuntimeError("torch.autocast is on, which would round the CPU's float32 sums; turn it off")
     config = model.config
     for kind, chosen in (
         ("attention", config._attn_implementation),
