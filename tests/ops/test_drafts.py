@@ -103,7 +103,7 @@ def test_accept(device, parents, tokens, picks, path):
 @pytest.mark.parametrize("vocabulary", [64, 20000])
 def test_learn(device, vocabulary):
     memory = drafts.Memory(ints([[-1] * PAGE] * 3, device), ints([[0] * CANDIDATES] * vocabulary, device))
-    best = torch.stack([torch.randperm(min(vocabulary, 8000))[:CANDIDATES] for _ in range(8)])
+    best = torch.stack([torch.randperm(min(vocabulary, 2000))[:CANDIDATES] for _ in range(8)])
     best[:, 2] += vocabulary > 64 and 8192
     logits = torch.rand(8, vocabulary).scatter_(1, best, torch.arange(9.0, 2, -1).expand(8, -1)) - 5
     table, tokens = ints([[2, 0], [1, 1]], device), ints([10, 11, 12, 13, 20, 21, 22, 23], device)

@@ -183,12 +183,13 @@ def _accumulate(
         return _dot(w, x, acc, c)
 
 
-@triton.jit(do_not_specialize=["rows", "prefetch"])
+@triton.jit(do_not_specialize=["rows", "prefetch", "lead"])
 def linear_kernel(
     p: LinearArgs,
     s: tl.tuple,
     rows: tl.int32,
     prefetch: tl.int32,
+    lead: tl.int32,
     c: tl.constexpr,
     weight_tiles: tl.tensor_descriptor | None,
     x_tiles: tl.tensor_descriptor | None,
@@ -196,6 +197,9 @@ def linear_kernel(
     routes: tl.tuple,
 ) -> None:
     """`prefetch` columns of each segment go to L2 ahead of the wait. Large tiles come by TMA descriptors.
+
+    The next kernel may start `lead` steps before this one ends, so that its prefetch fills the gap between
+    the two. Any sooner, and that would only compete with these loads, and its blocks would crowd some SMs.
 
     `routes` is None for plain `linear`. With it, `rows` counts tokens, and the gated projection runs first.
     """
@@ -254,8 +258,9 @@ def linear_kernel(
             held += (load_weight(p, s, weights, step, c),)
         if c.early:
             pdl.wait(c)
-    # Any sooner, and a queue of waiting kernels would crowd some SMs and leave others empty.
-    pdl.release(c)
+    walk: tl.constexpr = triton.cdiv(c.k, c.block_k) if folds else steps
+    if c.split == "resident" or lead >= walk:
+        pdl.release(c)
     terms = load_terms(p, s, tile, m, live, c) if small else None
     found: tl.tuple = row_statistics(p, s, m, live, c) if c.eps is not None or c.quantize == "token" else None
     rstd = found[0] if c.eps is not None else None
@@ -283,7 +288,7 @@ def linear_kernel(
         for step in tl.static_range(steps):
             acc = _accumulate(p, s, acc, held[step], inputs[step], weights, tokens, step, c)
     else:
-        for step in tl.range(triton.cdiv(c.k, c.block_k) if folds else steps, num_stages=c.stages):
+        for step in tl.range(walk, num_stages=c.stages):
             if x_tiles is None:
                 w = load_weight(p, s, weights, step, c)
                 x = load_x(p, s, tokens, step, rstd, x_scale, c)
@@ -291,6 +296,7 @@ def linear_kernel(
                 w = load_weight_tile(weight_tiles, tile, first + step * c.block_k, c)
                 x = x_tiles.load([first_row, first + step * c.block_k])
             acc = _accumulate(p, s, acc, w, x, weights, tokens, step, c)
+            pdl.release_if(step + 1 + lead == walk, c)
             if folds:
                 if (step + 1) % steps == 0:
                     # Triton would make a plain sum the start value of a segment of one step.

@@ -14,12 +14,14 @@ from samebits import draft_args
 from samebits.draft_args import LearnArgs, ProposeArgs
 from samebits.kernels import pdl
 from samebits.kernels.paths import MAX_NODES, place_in
-from samebits.kernels.ranking import LOWEST, order_of
+from samebits.kernels.ranking import LOWEST, float_of, order_of
 
 SUFFIX, HISTORY = tl.constexpr(draft_args.SUFFIX), tl.constexpr(draft_args.HISTORY)
 CANDIDATES, CHILDREN = tl.constexpr(draft_args.CANDIDATES), tl.constexpr(draft_args.CANDIDATES + 1)
 NEVER = tl.constexpr(1 << 20)
-SEARCH_BLOCK, RANK_BLOCK = tl.constexpr(1024), tl.constexpr(8192)
+SEARCH_BLOCK = tl.constexpr(1024)
+# A row of logits is read as up to 512 lines, a few at a time.
+COLUMNS, LINES, LINE_BITS = tl.constexpr(2048), tl.constexpr(4), tl.constexpr(511)
 
 
 @dataclass(frozen=True)
@@ -121,20 +123,25 @@ def propose_kernel(p: ProposeArgs, s: tl.tuple, nodes: tl.tensor, c: tl.constexp
 
 @triton.jit
 def _likeliest(logits: tl.tensor, c: tl.constexpr) -> tl.tensor:
-    """Nearly the best tokens of a row: close logits may swap, and ids RANK_BLOCK apart hide each other."""
-    column, rank = tl.arange(0, RANK_BLOCK), tl.arange(0, CHILDREN)
-    keys = tl.full([RANK_BLOCK], LOWEST, tl.int32)
-    for block in tl.range(triton.cdiv(c.vocabulary, RANK_BLOCK), num_stages=4):
-        token = block * RANK_BLOCK + column
-        order = order_of(tl.load(logits + token, token < c.vocabulary, 0.0))
-        keys = tl.maximum(keys, tl.where(token < c.vocabulary, order & -128 | block, LOWEST))
-    best = rank * 0
+    """Nearly the best tokens of a row: close logits may swap, and ids COLUMNS apart hide each other.
+
+    The low bits of a logit give way to its line, so that a plain maximum also says where it was.
+    """
+    line, column, rank = tl.arange(0, LINES)[:, None], tl.arange(0, COLUMNS), tl.arange(0, CHILDREN)
+    tops = tl.full([COLUMNS], float("-inf"), tl.float32)
+    for first in tl.range(0, triton.cdiv(c.vocabulary, COLUMNS), LINES, num_stages=4):
+        token = (first + line) * COLUMNS + column[None, :]
+        bits = tl.load(logits + token, token < c.vocabulary, -1e38).to(tl.int32, bitcast=True)
+        tops = tl.maximum(tops, tl.max((bits & ~LINE_BITS | first + line).to(tl.float32, bitcast=True), 0))
+    keys, best = order_of(tops), rank * 0
     for place in range(CANDIDATES):
         key = tl.max(keys)
-        found = tl.min(tl.where(keys == key, column, RANK_BLOCK))
-        best = tl.where(rank == place, (key & 127) * RANK_BLOCK + found, best)
+        found = tl.min(tl.where(keys == key, column, COLUMNS))
+        best = tl.where(
+            rank == place, (float_of(key).to(tl.int32, bitcast=True) & LINE_BITS) * COLUMNS + found, best
+        )
         keys = tl.where(column == found, LOWEST, keys)
-    return best
+    return tl.minimum(best, c.vocabulary - 1)
 
 
 @triton.jit(do_not_specialize=["nodes"])

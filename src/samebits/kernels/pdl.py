@@ -39,3 +39,17 @@ def prefetch(start: tl.tensor, count: tl.tensor, c: tl.constexpr) -> None:
             is_pure=False,
             pack=1,
         )
+
+
+@triton.jit
+def release_if(now: tl.tensor, c: tl.constexpr) -> None:
+    """`release` with no branch, for a pipelined loop."""
+    if c.pdl:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents; mov.b32 $0, 0; }",
+            "=r,r",
+            [now.to(tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )

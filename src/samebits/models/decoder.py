@@ -95,7 +95,8 @@ class Decoder:
         if spec.temperature:
             positions = batch.positions(len(tokens))
             temperature = Temperature(positions, spec.heads * spec.head_dim, *spec.temperature)
-        hidden = self.weights.embedding.index_select(0, tokens)
+        # `index_select` would take a few tokens one after another.
+        hidden = self.weights.embedding.gather(0, tokens[:, None].expand(-1, spec.hidden))
         if spec.embedding_scale != 1:
             hidden *= spec.embedding_scale
         for index in self.distinct_layers() if brief else range(len(self.weights.layers)):

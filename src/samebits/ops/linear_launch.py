@@ -215,7 +215,7 @@ def plan_launches(
     main = Launch(
         linear_kernel,
         (blocks(config), config.segments if spread else 1),
-        (strides, p.rows, schedule.prefetch if 1 in strides.weight else 0, config),
+        (strides, p.rows, schedule.prefetch if 1 in strides.weight else 0, schedule.lead, config),
         device,
         target,
         warps=schedule.warps,

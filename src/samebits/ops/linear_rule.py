@@ -24,8 +24,8 @@ FEW_ROWS, SHORT_BYTES = 64, 1024
 # Every block repeats a fused norm or quantising. That beats a kernel of its own only for so few rows, and
 # for segments so short that a block can hold its weights in registers on their way in.
 FUSED_ROWS, FUSED_SEGMENT = 2, 512
-# A larger weight has more blocks than can hold theirs at once.
-FUSED_BYTES = 16 << 20
+# A larger weight takes longer to load than the gap ahead of its kernel lasts.
+FUSED_BYTES = 8 << 20
 
 
 class Problem(NamedTuple):
@@ -54,6 +54,7 @@ class Tiling(NamedTuple):
     stages: int
     prefetch: int = 0  # KiB of weights that a block asks L2 for ahead of the wait
     tma: bool = False
+    lead: int = 3  # steps before its end at which a block lets the next kernel start
 
 
 class Schedule(NamedTuple):
@@ -66,6 +67,7 @@ class Schedule(NamedTuple):
     stages: int
     prefetch: int  # columns of each segment
     tma: bool
+    lead: int
 
 
 def width_class(n: int) -> int:
@@ -132,7 +134,9 @@ def fit(t: Tiling, p: Problem, target: Target) -> Schedule:
     stages = max(min(stages, cdiv(walk, block_k) + 1), 1)
 
     prefetch = min(t.prefetch * 8192 // (height * p.weight_bits) // 64 * 64, walk)
-    return Schedule(segments, split, block_n, block_m, block_k, t.warps, stages, prefetch, t.tma and p.tma)
+    return Schedule(
+        segments, split, block_n, block_m, block_k, t.warps, stages, prefetch, t.tma and p.tma, t.lead
+    )
 
 
 @functools.cache
