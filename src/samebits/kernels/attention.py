@@ -22,7 +22,7 @@ from samebits.kernels.cache import CacheConfig, head_start, load_heads
 from samebits.kernels.dots import settled
 from samebits.kernels.formats import read_scale, widen
 from samebits.kernels.key_lanes import TILE, begins_lane, ends_lane, in_lane, plan_walk, visits
-from samebits.kernels.key_tiles import MIN_PART, STEPS, find_tile, load_tile, look_ahead, prefetch_tiles
+from samebits.kernels.key_tiles import MIN_PART, STEPS, find_tile, load_tile, look_ahead, prefetch_tile
 from samebits.kernels.merge import finish, load_ending, load_state, state_at, store_state
 from samebits.kernels.query_tiles import query_tile
 from samebits.kernels.reductions import larger, largest, unit_sum
@@ -58,7 +58,7 @@ class AttentionConfig(CacheConfig):
     block_m: int
     threads: int
     keys_as_rows: bool  # transpose the dots, putting the few queries on the side that can be 8 wide
-    prefetch: int  # tiles
+    prefetch: bool  # its first tile, ahead of the PDL wait
     early: bool  # all but q and the new tokens may be read ahead of the PDL wait
 
 
@@ -196,7 +196,7 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
         if c.prefetch:
             # What is read here may be stale: it is only a hint.
             _, reader, _, walk = _plan(p, s, b, True, c)
-            prefetch_tiles(p, s, b, reader, walk, True, c)
+            prefetch_tile(p, s, b, reader, walk, True, c)
         pdl.wait(c)
         pdl.release(c)
     rows, reader, owner, walk = _plan(p, s, b, False, c)
@@ -205,7 +205,7 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
     turning = load_turning(p, s, rows.position, rows.live, p.q_weight, s.q_weight, least, c)
     if early:
         if c.prefetch:
-            prefetch_tiles(p, s, b, reader, walk, False, c)
+            prefetch_tile(p, s, b, reader, walk, False, c)
         if not c.resumes:
             pdl.wait(c)
         pdl.release(c)

@@ -11,7 +11,7 @@ import triton.language as tl
 from samebits.kernels import pdl
 from samebits.kernels.bits import find_bit
 from samebits.kernels.cache import Place, exists, head_tile, load_heads, place_of, slot
-from samebits.kernels.formats import widen_byte
+from samebits.kernels.formats import load_in_words, widen_byte
 from samebits.kernels.key_lanes import TILE, tile_at
 
 # The narrowest part that a dot takes.
@@ -142,11 +142,9 @@ def _starts(
 def _load_bytes(
     starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr, transposed: tl.constexpr
 ) -> tl.tensor:
-    """Each byte out of the aligned 16 bits that hold it. Triton reorders a dot's sum if it loads 8."""
+    """Triton reorders a dot's sum if it loads 8 bits at a time."""
     pointers, mask = head_tile(starts, stride, live, width, max(triton.next_power_of_2(width), MIN_PART))
-    address = pointers.to(tl.int64)
-    words = tl.load((address & -2).to(tl.pointer_type(tl.uint16)), mask, 0)
-    picked = words >> ((address & 1) * 8).to(tl.uint16) & 0xFF
+    picked = load_in_words(pointers, mask, tl.uint16)
     return picked.T if transposed else picked
 
 
@@ -207,7 +205,7 @@ def load_tile(
 
 
 @triton.jit
-def prefetch_tiles(
+def prefetch_tile(
     p: tl.tuple,
     s: tl.tuple,
     b: tl.tuple,
@@ -216,15 +214,14 @@ def prefetch_tiles(
     stale: tl.constexpr,
     c: tl.constexpr,
 ) -> None:
-    """Ask L2 for a walk's first tiles, in pieces of keys that lie side by side."""
+    """Ask L2 for a walk's first tile, in pieces of keys that lie side by side."""
     pieces: tl.constexpr = TILE // c.adjacent
     # A warp issues its lanes' requests one by one, so they are dealt out evenly, and never twice.
-    spacing: tl.constexpr = max(c.threads // (2 * pieces * c.prefetch), 1)
-    thread = tl.arange(0, 2 * pieces * c.prefetch * spacing)
+    spacing: tl.constexpr = max(c.threads // (2 * pieces), 1)
+    thread = tl.arange(0, 2 * pieces * spacing)
     request = thread // spacing
-    step, is_key = request // 2 // pieces, request % 2 == 0
-    key = tile_at(walk, step, c) * TILE + request // 2 % pieces * c.adjacent
-    wanted = _wanted(reader, key, c.adjacent, c) & (step < walk.steps) & (thread % spacing == 0)
+    key, is_key = tile_at(walk, walk.steps * 0, c) * TILE + request // 2 * c.adjacent, request % 2 == 0
+    wanted = _wanted(reader, key, c.adjacent, c) & (walk.steps > 0) & (thread % spacing == 0)
     at = place_of(p, s, b, reader.sequence, key, wanted, stale, c)
     count = tl.where(exists(p, b, at), tl.minimum(reader.high - key, c.adjacent), 0)
     keys = slot(p.k_cache, s.k_cache, at.page, key, reader.head, c)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from samebits.kernels import pdl
 from samebits.kernels.epilogue import weight_rows
-from samebits.kernels.formats import unpack_e2m1, unpack_e8m0
+from samebits.kernels.formats import load_in_words, unpack_e2m1, unpack_e8m0
 from samebits.kernels.rows import GROUP, encode, load_rows
 
 MX_BLOCK = tl.constexpr(32)
@@ -74,14 +74,6 @@ def _columns(
 
 
 @triton.jit
-def _load_in_words(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Each byte out of the aligned word that holds it. A pipeline cannot copy less than a word ahead."""
-    address = pointers.to(tl.int64)
-    words = tl.load((address & -4).to(tl.pointer_type(tl.uint32)), mask, 0)
-    return (words >> (address.to(tl.uint32) & 3) * 8).to(tl.uint8)
-
-
-@triton.jit
 def load_weight(p: tl.tuple, s: tl.tuple, lanes: tl.tuple, step: tl.tensor, c: tl.constexpr) -> tl.tensor:
     n = lanes.index.to(tl.int64)[:, None]
     k, mask = _columns(lanes, step, c.packing, c)
@@ -96,11 +88,12 @@ def load_weight(p: tl.tuple, s: tl.tuple, lanes: tl.tuple, step: tl.tensor, c: t
         w = unpack_e2m1(w)
     if c.weight_scaling == "mx":
         k, mask = _columns(lanes, step, MX_BLOCK, c)
-        scale = unpack_e8m0(
-            _load_in_words(p.weight_scale + n * s.weight_scale[0] + k * s.weight_scale[1], mask)
+        # A pipeline cannot copy less than 32 bits ahead.
+        exponent = load_in_words(
+            p.weight_scale + n * s.weight_scale[0] + k * s.weight_scale[1], mask, tl.uint32
         )
         blocks = tl.reshape(w, [n.shape[0], c.block_k // MX_BLOCK, MX_BLOCK])
-        w = tl.reshape(blocks * scale[:, :, None], [n.shape[0], c.block_k])
+        w = tl.reshape(blocks * unpack_e8m0(exponent)[:, :, None], [n.shape[0], c.block_k])
     return w
 
 

@@ -21,6 +21,25 @@ STATE_EXTRA = tl.constexpr(4)
 NO_KEYS = tl.constexpr(0xFF800000)
 
 
+@dataclass(frozen=True)
+class FoldConfig:
+    """For `merge_kernel`. All but the last two are as in the `AttentionConfig` whose states it folds."""
+
+    kv_heads: int
+    group: int
+    dv: int
+    lanes: int
+    causal: bool
+    window: int | None
+    chunk: int | None
+    mask_words: int
+    v_by_token: bool
+    pdl: bool
+    parts: int
+    block_m: int
+    slots: int
+
+
 @triton.jit
 def state_at(
     p: tl.tuple, b: tl.tuple, kv_head: tl.tensor, lane: tl.tensor, row: tl.tensor, c: tl.constexpr
@@ -96,7 +115,7 @@ def finish(
 
 @triton.jit
 def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
-    """Fold the lanes of one token and `block_m` heads in order, of which there are at most `run`."""
+    """Fold the lanes of one token and `block_m` heads in order, of which there are at most `slots`."""
     b = unpack(sizes)
     # `attention_kernel` is past its wait before this starts, so all but the states can be read at once.
     pdl.release(c)
@@ -114,7 +133,7 @@ def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -
     pdl.wait(c)
     total = empty(c.block_m, max(triton.next_power_of_2(c.dv), 16 * c.parts))
     states: tl.tuple = ()
-    for lane in tl.static_range(tl.constexpr(c.run)):
+    for lane in tl.static_range(tl.constexpr(c.slots)):
         stored = (
             lane < used if c.window is None and c.chunk is None else in_lane(lane, low, high, c) & (used > 0)
         )

@@ -1,7 +1,7 @@
 """From the checked arguments of `attention` to its kernel launches."""
 
+import dataclasses
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from samebits.attention_args import AttentionArgs
 from samebits.kernels.attention import AttentionConfig, attention_kernel
 from samebits.kernels.batch import Batch, pack
 from samebits.kernels.key_lanes import TILE
-from samebits.kernels.merge import merge_kernel
+from samebits.kernels.merge import FoldConfig, merge_kernel
 from samebits.ops import attention_rule
 from samebits.ops.attention_rule import Pass, Problem
 from samebits.ops.cache import MAX_LENGTH, Turning, cache_fields, cache_strides, count_tiles
@@ -87,7 +87,7 @@ def _config(
         block_m=step.block_m,
         threads=32 * step.warps,
         keys_as_rows=step.keys_as_rows,
-        prefetch=step.prefetch if pdl and dense and m.beam_indices is None else 0,
+        prefetch=step.prefetch and pdl and dense and m.beam_indices is None,
         early=o.pdl == "early",
     )
 
@@ -108,11 +108,12 @@ def _merge(m: AttentionArgs, batch: Batch, c: AttentionConfig, target: Target) -
     """A few rows are spread over many threads, for latency. Many rows keep their loads 16 bytes wide."""
     width, heads = next_power_of_2(c.dv), c.kv_heads * c.group
     few = batch.tokens * heads * width <= 512 * target.sms
-    rows, run = 1 if few else max(512 // width, 1), max(next_power_of_2(batch.slots), 8)
+    rows, slots = 1 if few else max(512 // width, 1), max(next_power_of_2(batch.slots), 8)
+    same = {field.name: getattr(c, field.name) for field in dataclasses.fields(FoldConfig)[:-2]}
     return Launch(
         merge_kernel,
         (count_tiles(m, batch, 1, 1) * cdiv(heads, rows),),
-        (cache_strides(m), pack(batch), replace(c, block_m=rows, run=run)),
+        (cache_strides(m), pack(batch), FoldConfig(**same, block_m=rows, slots=slots)),
         m.q.device,
         target,
         warps=min(max(rows * width // 32, 1), 4),

@@ -55,7 +55,7 @@ class Pass(NamedTuple):
     splits: int  # blocks that share out a tile's lanes; 0 for one that folds them and finishes
     warps: int
     stages: int
-    prefetch: int  # tiles that a block asks L2 for ahead of the wait
+    prefetch: bool  # a block asks L2 for its first tile ahead of the wait
     keys_as_rows: bool
     registers: int | None = None
 
@@ -127,7 +127,7 @@ def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool
     if last and not (splits > 1 and worthwhile and scratch_bytes(p) <= MAX_SCRATCH_BYTES):
         splits = 0
     few = height <= (8 if p.wide else FEW_ROWS)
-    prefetch = int(height < 64 and 0 < splits * blocks <= places)
+    prefetch = height < 64 and 0 < splits * blocks <= places
     step = Pass(
         scope, height, splits, 8 if height in (32, 128) else 4, _stages(p, height, target), prefetch, few
     )
