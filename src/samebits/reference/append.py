@@ -1,56 +1,82 @@
-"""RoPE and the cache's store."""
+"""RoPE, and appending to the cache."""
 
+import functools
+from typing import NamedTuple
+
+import numpy as np
 import torch
 
 from samebits.attention_args import AttentionArgs
-from samebits.reference.cache import Slots, by_token, draft_paths, head_scale, sequences, slots
-from samebits.reference.fixed import widen
-from samebits.reference.rows import LIMITS, narrow, rms_norm
+from samebits.reference.cache import by_token, write
+from samebits.reference.fixed import untracked, widen
+from samebits.reference.layout import (
+    REMEMBERED_LAYOUTS,
+    Layout,
+    Slots,
+    draft_paths,
+    read_layout,
+    sequences,
+    slots,
+)
+from samebits.reference.rows import rms_norm
 
 
-def _rotate(x: torch.Tensor, angles: torch.Tensor, style: str | None, start: int) -> torch.Tensor:
-    """Heads x [T, H, D] turned by rows [T, R] of the table."""
-    real = widen(x).clone()
-    cos, sin = angles[:, None].to(real.dtype).chunk(2, -1)
-    turning = real[..., start : start + angles.shape[1]]
-    a, b = turning.chunk(2, -1) if style == "neox" else (turning[..., ::2], turning[..., 1::2])
-    a[...], b[...] = a * cos - b * sin, b * cos + a * sin
-    return real.to(x.dtype)
+class _Places(NamedTuple):
+    positions: torch.Tensor  # of every row, for RoPE
+    stored: torch.Tensor | None  # the rows that go into the cache, unless all do
+    k_at: Slots
+    v_at: Slots
 
 
-def _store(x: torch.Tensor, cache: torch.Tensor, scale: torch.Tensor | float | None, at: Slots) -> None:
-    if cache.dtype in LIMITS:
-        real = widen(x)
-        if isinstance(scale, torch.Tensor) and by_token(scale):
-            scale[at] = (real.abs().amax(-1) / LIMITS[cache.dtype][1]).clamp(min=2.0**-126)
-            scale = scale[at]
-        x = narrow(real / head_scale(scale, real), cache.dtype)
-    cache[at] = x.detach()
+@functools.lru_cache(REMEMBERED_LAYOUTS)
+def _place(layout: Layout, table_rows: int | None) -> _Places:
+    owners, places, positions = np.zeros((3, layout.tokens), np.int64)
+    stored = np.zeros(layout.tokens, bool)
+    for index, rows, length in sequences(layout):
+        if table_rows is not None and length > table_rows:
+            raise ValueError(f"seq_lens[{index}] is {length}; rope.table has only {table_rows} positions")
+        cached = max(length - len(rows), 0)
+        new = slice(rows.stop - (length - cached), rows.stop)
+        stored[new], owners[new] = True, index
+        positions[new] = places[new] = np.arange(cached, length)
+        if layout.draft_mask is not None and length:
+            positions[new] = cached + draft_paths(layout, index, rows, length).sum(1) - 1
+    return _Places(
+        torch.from_numpy(positions.clip(min=0)),
+        None if stored.all() else torch.from_numpy(stored),
+        *slots(layout, owners[stored], places[stored]),
+    )
+
+
+def _rotate(x: torch.Tensor, angles: torch.Tensor, style: str | None, start: int) -> None:
+    """Turn heads x [T, H, D] in place, by rows [T, R] of the table."""
+    turning = x if angles.shape[1] == x.shape[2] else x[..., start : start + angles.shape[1]]
+    real = widen(turning)
+    cos, sin = widen(angles).unsqueeze(1).chunk(2, -1)
+    a, b = real.chunk(2, -1) if style == "neox" else (real[..., ::2], real[..., 1::2])
+    a_sin, b_sin = a * sin, b * sin
+    a.mul_(cos).sub_(b_sin)
+    b.mul_(cos).add_(a_sin)
+    turning.copy_(real)
 
 
 def append_kv(
     a: AttentionArgs, latent: bool, style: str | None, start: int, q_eps: float | None, k_eps: float | None
 ) -> torch.Tensor | None:
-    positions = torch.full([len(a.k)], -1, device=a.k.device)
-    stored, at = positions >= 0, positions.new_zeros(2, 2, len(a.k))
-    for index, rows, length in sequences(a, len(a.k)):
-        if a.table is not None and length > len(a.table):
-            raise ValueError(f"seq_lens[{index}] is {length}; rope.table has only {len(a.table)} positions")
-        placed = slice(max(rows.start, rows.stop - length), rows.stop)
-        cached = length - (placed.stop - placed.start)
-        positions[placed], stored[placed] = torch.arange(cached, length), True
-        at[..., placed] = torch.stack([torch.stack(pair) for pair in slots(a, index, positions[placed])])
-        if a.draft_mask is not None and length:
-            positions[rows] = cached + draft_paths(a, index, rows, length).sum(1) - 1
+    tokens, kv_heads, _ = a.k.shape
+    positions, stored, k_at, v_at = _place(
+        read_layout(a, tokens), None if a.table is None else a.table.shape[0]
+    )
+    given = ((a.k, a.k_weight, k_eps), (a.q, a.q_weight, q_eps))
+    normed = [x if eps is None else rms_norm(x, weight, eps) for x, weight, eps in given if x is not None]
+    heads = untracked(torch.cat(normed, 1))
+    if a.table is not None:
+        _rotate(heads, a.table.index_select(0, positions), style, start)
+    k, q = heads.split_with_sizes([kv_heads, heads.shape[1] - kv_heads], 1)
 
-    def turned(x: torch.Tensor, weight: torch.Tensor, eps: float | None) -> torch.Tensor:
-        x = x if eps is None else rms_norm(x, weight, eps)
-        return x.clone() if a.table is None else _rotate(x, a.table[positions.clamp(min=0)], style, start)
-
-    k_at, v_at = ((pair[0, stored], pair[1, stored]) for pair in at)
-    _store(turned(a.k, a.k_weight, k_eps)[stored], a.k_cache, a.k_scale, k_at)
+    write(k if stored is None else k[stored], a.k_cache, a.k_scale, k_at)
     if not latent:
-        _store(a.v[stored], a.v_cache, a.v_scale, v_at)
+        write(a.v if stored is None else a.v[stored], a.v_cache, a.v_scale, v_at)
     elif by_token(a.v_scale):
         a.v_scale[v_at] = a.k_scale[k_at]
-    return None if a.q is None else turned(a.q, a.q_weight, q_eps)
+    return None if a.q is None else q.contiguous()

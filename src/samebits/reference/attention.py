@@ -1,102 +1,77 @@
-"""Attention. Keys go in blocks at fixed positions, whose sums are added in ascending order."""
+"""Attention. Keys go in blocks at fixed positions, whose sums are added in ascending order.
 
-from collections.abc import Iterator
-from typing import NamedTuple
+Each BLAS call takes one tile of queries and one block of keys, for all KV heads. The rest is done for a whole
+stack at once. A block that is hidden from a query adds exactly 0 to its sums.
+"""
 
 import torch
 
 from samebits.attention_args import AttentionArgs
-from samebits.reference.cache import Slots, by_token, draft_paths, head_scale, sequences, slots
-from samebits.reference.fixed import tiled_matmul, to_tiles, tree_sum, widen
-
-KEY_BLOCK = 128
-QUERY_CHUNK = 128
-
-Blocks = tuple[torch.Tensor, ...]
+from samebits.reference.cache import head_scale, read
+from samebits.reference.fixed import row_sum, widen
+from samebits.reference.layout import read_layout
+from samebits.reference.spans import KEY_BLOCK, QUERY_TILE, Masking, Stack, stacks
 
 
-class Masking(NamedTuple):
-    """How a dot becomes a score, and which keys a query sees."""
-
-    scale: float | None = None
-    softcap: float | None = None
-    causal: bool = True
-    window: int | None = None
-    chunk: int | None = None
-
-
-def _blocks(cache: torch.Tensor, scale: torch.Tensor | None, at: Slots, low: int) -> Blocks:
-    """The real entries `at`, which begin at position `low`, as zero-padded blocks [Hkv, KEY_BLOCK, D]."""
-    entries = widen(cache[at])
-    if scale is not None:
-        entries *= head_scale(scale[at] if by_token(scale) else scale, entries)
-    before = low % KEY_BLOCK
-    padded = torch.nn.functional.pad(entries, (0, 0, 0, 0, before, -(before + len(entries)) % KEY_BLOCK))
-    return padded.unflatten(0, (-1, KEY_BLOCK)).transpose(1, 2).contiguous().unbind()
+def _softmax(
+    dots: torch.Tensor, hidden: torch.Tensor, sinks: torch.Tensor | None, scale: float, softcap: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Turn dots [S, B, T, Hkv, QUERY_TILE, KEY_BLOCK] into weights. Returns each query's mass and its lse."""
+    scores = dots.mul_(scale)
+    if softcap is not None:
+        scores.div_(softcap).tanh_().mul_(softcap)
+    top = scores.masked_fill_(hidden, -torch.inf).amax((1, -1), keepdim=True)
+    top.clamp_(min=torch.finfo(top.dtype).min)
+    if sinks is not None:
+        top = torch.maximum(top, sinks.view_as(top))
+    mass = row_sum(scores.sub_(top).exp_())
+    if mass.shape[1] > 1:
+        mass = mass.cumsum(1)[:, -1:]
+    if sinks is not None:
+        mass += torch.exp(sinks.view_as(top) - top)
+    return mass, mass.log().add_(top)
 
 
 def _attend(
-    q: torch.Tensor, keys: Blocks, values: Blocks, seen: torch.Tensor, sinks: torch.Tensor, masking: Masking
+    a: AttentionArgs, stack: Stack, q: torch.Tensor, sinks: torch.Tensor | None, masking: Masking
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Queries [Q, Hq, D] over blocks of keys, of which `seen` [Q, keys] are visible."""
-    count, kv_heads = len(q), len(keys[0])
-    rows = q.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
-    height = rows.shape[1]
-    tiles = to_tiles(rows)
-    scores = torch.cat([tiled_matmul(tiles, block.mT, height) for block in keys], -1)
-    scores *= q.shape[-1] ** -0.5 if masking.scale is None else masking.scale
-    if masking.softcap is not None:
-        scores = torch.tanh(scores / masking.softcap) * masking.softcap
-    scores.masked_fill_(~seen.repeat_interleave(height // count, 0), -torch.inf)
-    sinks = sinks.view(kv_heads, -1, 1).repeat(1, count, 1)
-    top = torch.maximum(scores.amax(-1, keepdim=True), sinks)
-    base = top.masked_fill(top == -torch.inf, 0)
-    weights = torch.exp(scores - base).unflatten(-1, (-1, KEY_BLOCK))
-    masses = tree_sum(weights)
-    acc, mass = scores.new_zeros(()), torch.exp(sinks - base)
-    for index, block in enumerate(values):
-        acc = acc + tiled_matmul(to_tiles(weights[:, :, index]), block, height)
-        mass = mass + masses[:, :, index, None]
-    both = torch.cat([acc / mass.masked_fill(mass == 0, 1), top + torch.log(mass)], -1)
-    both = both.unflatten(1, (count, -1)).transpose(0, 1).flatten(1, 2)
-    return both[..., :-1], both[..., -1]
+    """The outputs [R, Dv] and the lse [R] of the stack's rows q [R, D]."""
+    keys, values = read(a.k_cache, a.k_scale, stack.k_at), read(a.v_cache, a.v_scale, stack.v_at)
+    (kv_heads, d), dv = keys.shape[2:], values.shape[3]
+    # A weight of 0 would not cancel an infinite value.
+    by_key = values.view(-1, kv_heads * dv)
+    for run in stack.stand_ins:
+        by_key[run].zero_()
 
+    dots = q.new_empty(*stack.hidden.shape[:3], kv_heads, QUERY_TILE, KEY_BLOCK)
+    products = dots.view(-1, kv_heads, QUERY_TILE, KEY_BLOCK).unbind()
+    tiles, blocks = q.view(-1, kv_heads, QUERY_TILE, d).unbind(), keys.permute(0, 2, 3, 1).unbind()
+    for (tile, block), product in zip(stack.pairs, products, strict=True):
+        torch.bmm(tiles[tile], blocks[block], out=product)
 
-def _spans(a: AttentionArgs, index: int, rows: slice, length: int) -> Iterator[tuple[slice, torch.Tensor]]:
-    """Queries that can go together, and where the keys up to the last of them are stored."""
-    stored = torch.arange(length, device=a.q.device)
-    if a.draft_mask is None:
-        for first in range(rows.start, rows.stop, QUERY_CHUNK):
-            end = min(first + QUERY_CHUNK, rows.stop)
-            yield slice(first, end), stored[: max(length - (rows.stop - end), 0)]
-    elif length:
-        paths = draft_paths(a, index, rows, length)
-        cached, drafts = stored.split([length - len(paths), len(paths)])
-        for row, path in enumerate(paths, rows.start):
-            yield slice(row, row + 1), torch.cat([cached, drafts[path]])
+    scale = d**-0.5 if masking.scale is None else masking.scale
+    mass, lse = _softmax(dots, stack.hidden, sinks, scale, masking.softcap)
+
+    out = q.new_zeros(q.shape[0], dv)
+    tiles, blocks = out.view(-1, kv_heads, QUERY_TILE, dv).unbind(), values.transpose(1, 2).unbind()
+    for (tile, block), weights in zip(stack.pairs, products, strict=True):
+        tiles[tile].baddbmm_(weights, blocks[block])
+    # The mass is at least 1, unless the query sees nothing.
+    return out.div_(mass.clamp(min=1).view(-1, 1)), lse.view(-1)
 
 
 def attention(a: AttentionArgs, masking: Masking, limit: int | None) -> tuple[torch.Tensor, torch.Tensor]:
     """The unrounded output and the lse. `limit` is the longest sequence allowed."""
-    q, device = widen(a.q), a.q.device
+    q = widen(a.q)
     if a.q_scale is not None:
         q = q * head_scale(a.q_scale, q)
-    sinks = q.new_full(q.shape[1:2], -torch.inf) if a.sinks is None else widen(a.sinks).contiguous()
-    out, lse = q.new_zeros(*q.shape[:2], a.v_cache.shape[-1]), sinks.repeat(len(q), 1)
-    for index, rows, length in sequences(a, len(q), limit):
-        for span, stored in _spans(a, index, rows, length):
-            highs = torch.arange(span.start, span.stop, device=device) + 1 + len(stored) - span.stop
-            if not masking.causal:
-                highs, stored = torch.full_like(highs, length), torch.arange(length, device=device)
-            lows = (highs - (masking.window or length)).clamp(min=0)
-            if masking.chunk is not None:
-                lows = torch.maximum(lows, (highs - 1) // masking.chunk * masking.chunk)
-            low = int(lows[0])
-            if len(stored) <= low:
-                continue
-            k_at, v_at = slots(a, index, stored[low:])
-            keys, values = _blocks(a.k_cache, a.k_scale, k_at, low), _blocks(a.v_cache, a.v_scale, v_at, low)
-            position = torch.arange(len(keys) * KEY_BLOCK, device=device) + low - low % KEY_BLOCK
-            seen = (position >= lows[:, None]) & (position < highs[:, None])
-            out[span], lse[span] = _attend(q[span], keys, values, seen, sinks, masking)
-    return out, lse
+    (tokens, heads, d), (kv_heads, dv) = q.shape, a.v_cache.shape[2:]
+    q, sinks = q.reshape(-1, d), None if a.sinks is None else widen(a.sinks).repeat(tokens)
+    out = q.new_zeros(tokens * heads, dv)
+    lse = q.new_full([tokens * heads], -torch.inf) if sinks is None else sinks.clone()
+    for stack in stacks(read_layout(a, tokens, limit), masking, heads, kv_heads):
+        rows = stack.rows
+        found = _attend(a, stack, q.index_select(0, rows), None if sinks is None else sinks[rows], masking)
+        out.index_copy_(0, rows, found[0])
+        lse.index_copy_(0, rows, found[1])
+    return out.view(tokens, heads, dv), lse.view(tokens, heads)

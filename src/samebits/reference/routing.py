@@ -2,7 +2,7 @@
 
 import torch
 
-from samebits.reference.fixed import tree_sum, widen
+from samebits.reference.fixed import row_sum, widen
 from samebits.reference.linear import sigmoid
 
 
@@ -22,13 +22,13 @@ def _scores(x: torch.Tensor, score: str) -> torch.Tensor:
     if score == "sqrt_softplus":
         return (x.clamp(min=0) + torch.log1p(torch.exp(-x.abs()))).sqrt()
     mass = torch.exp(x - x.amax(-1, keepdim=True).nan_to_num(neginf=0.0))
-    return mass / tree_sum(mass).clamp(min=1)[..., None]
+    return mass / row_sum(mass).clamp(min=1)
 
 
 def _in_kept_groups(merit: torch.Tensor, groups: int, keep: int, members: int) -> torch.Tensor:
     """The experts, in ascending order, of the `keep` groups whose best `members` have the largest sum."""
     grouped = merit.unflatten(-1, (groups, -1))
-    kept = _ranking(tree_sum(topk(grouped, members)[0]))[..., :keep].sort().values
+    kept = _ranking(row_sum(topk(grouped, members)[0])[..., 0])[..., :keep].sort().values
     size = grouped.shape[-1]
     return (kept[..., None] * size + torch.arange(size, device=merit.device)).flatten(-2)
 
@@ -51,5 +51,5 @@ def route(
     ids = allowed.gather(-1, topk(merit.gather(-1, allowed), k)[1])
     weights = scores.gather(-1, ids)
     if renormalize:
-        weights = weights / (tree_sum(weights)[..., None] + 1e-20)
+        weights = weights / (row_sum(weights) + 1e-20)
     return weights * scale, ids

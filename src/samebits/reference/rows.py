@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from samebits.operands import FP8, Scale
-from samebits.reference.fixed import tree_sum, widen
+from samebits.reference.fixed import row_sum, untracked, widen
 
 GROUP = 128
 E4M3_MAX = 448.0
@@ -15,8 +15,8 @@ LIMITS = {FP8: (-E4M3_MAX, E4M3_MAX), torch.int8: (-128.0, 127.0)}
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     real = widen(x)
-    rms = (tree_sum(real * real) / x.shape[-1] + eps).sqrt()
-    return (real / rms[..., None] * widen(weight)).to(x.dtype)
+    rms = row_sum(real * real).div_(x.shape[-1]).add_(eps).sqrt_()
+    return (real / rms).mul_(untracked(weight)).to(x.dtype)
 
 
 def spread_scale(scale: Scale, like: torch.Tensor, span: int = GROUP) -> torch.Tensor:

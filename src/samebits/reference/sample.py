@@ -3,16 +3,20 @@
 import numpy as np
 import torch
 
-from samebits.reference.fixed import tree_sum, widen
+from samebits.reference.fixed import row_sum, widen
 
 WORD = 0xFFFFFFFF
 
 
-def philox(seed: int, sample_index: int, position: int, tokens: int) -> torch.Tensor:
-    """The first word of Philox-4x32-10 at counters (token, position, sample_index, 0), for every token."""
+def philox(seed: int, sample_index: int, position: int, tokens: int | torch.Tensor) -> torch.Tensor:
+    """The first word of Philox-4x32-10 at counters (token, position, sample_index, 0).
+
+    `tokens` holds their ids, or is the number of all of them.
+    """
     key = [seed & WORD, seed >> 32 & WORD]
-    a: np.ndarray = np.arange(tokens, dtype=np.uint64)
-    b, c, d = (np.full_like(a, value) for value in (position, sample_index, 0))
+    ids = np.arange(tokens) if isinstance(tokens, int) else tokens.numpy()
+    counters: list[np.ndarray] = [np.array(x, np.uint64, ndmin=1) for x in (ids, position, sample_index, 0)]
+    a, b, c, d = counters
     for _ in range(10):
         left, right = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
         a, b, c, d = right >> 32 ^ b ^ key[0], right & WORD, left >> 32 ^ d ^ key[1], left & WORD
@@ -31,7 +35,8 @@ def _floor(x: torch.Tensor, temperature: float, top_k: int, top_p: float, min_p:
     if 0 < top_k < len(x):
         x = x[x >= x.topk(top_k).values[-1]]
     if top_p < 1:
-        x = x.sort(descending=True).values
+        # NumPy's sort is the faster, as it finds no indices.
+        x = -torch.from_numpy(np.sort(-x.numpy()))
         mass = torch.exp((x - x[0]) / temperature).cumsum(0)
         x = x[: 1 + int((mass[:-1] < top_p * mass[-1]).sum())]
     return torch.maximum(floor, x.min())
@@ -50,9 +55,11 @@ def pick(logits: torch.Tensor, **settings: torch.Tensor | None) -> torch.Tensor:
             seed, sample, position = (
                 int(given.get(name, 0)) for name in ("seed", "sample_index", "position")
             )
-            noise = gumbel_of_bits(philox(seed, sample, position, len(x))).to(x.device)
-            x = torch.where(x >= floor, x + temperature * noise, -torch.inf)
-        tokens.append(x.argmax())
+            kept = (x >= floor).nonzero()[:, 0]
+            noise = gumbel_of_bits(philox(seed, sample, position, kept))
+            tokens.append(kept[(x[kept] + temperature * noise).argmax()])
+        else:
+            tokens.append(x.argmax())
     return torch.stack(tokens)
 
 
@@ -66,4 +73,4 @@ def logprobs(
     below = x - x.amax(1, keepdim=True)
     if temperature is not None:
         below /= temperature.masked_fill(temperature == 0, 1)[:, None]
-    return below.gather(1, tokens.long()[:, None])[:, 0] - torch.log(tree_sum(torch.exp(below)))
+    return (below.gather(1, tokens.long()[:, None]) - row_sum(below.exp()).log())[:, 0]
