@@ -6,6 +6,7 @@ import pytest
 
 from samebits.bench import speculation
 from samebits.checkpoint import load
+from samebits.engine import runner
 from samebits.engine.pacing import Form
 from samebits.engine.request import SamplingParams
 from samebits.engine.runner import Runner
@@ -21,6 +22,7 @@ def test_a_repetitive_answer_takes_fewer_steps_than_tokens(monkeypatch):
     monkeypatch.setattr(
         speculation, "PROMPTS", {"echo": ["Fix the spelling: The quick brown fox jumps over the lazy dgo."]}
     )
+    monkeypatch.setattr(runner, "CPU_COST", 0)
     (outcome,) = speculation.measure(MODEL, "auto", SamplingParams(max_tokens=16, seed=0, ignore_eos=True))
     assert outcome.task == "echo" and 2 <= outcome.steps < outcome.tokens == 16
 
@@ -31,3 +33,8 @@ def test_step_times_force_each_form(folder, monkeypatch):
     times, plain = speculation.step_times(load(folder, CPU), [Form(7), Form(15, True)], 8, 12)
     assert min(*times, plain) > 0
     assert [form for form, _ in groupby(forms)] == [Form(7), Form(15, True), Form(0)]
+
+
+def test_noise_is_timed_at_each_batch_size(folder):
+    rows = list(speculation.futile_times(load(folder, CPU), 3))
+    assert [row[0] for row in rows] == [1, 8, 32] and min(map(min, rows)) > 0

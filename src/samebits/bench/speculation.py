@@ -12,12 +12,13 @@ from typing import NamedTuple
 import typer
 
 from samebits import checkpoint
-from samebits.bench.models import PROMPT_TOKENS, REPEATS, SHAPES
+from samebits.bench.models import BATCHES, PROMPT_TOKENS, REPEATS, SHAPES
 from samebits.bench.report import Measurement
 from samebits.bench.speculation_prompts import PROMPTS
 from samebits.engine.pacing import Form
 from samebits.engine.request import Completion, SamplingParams
 from samebits.llm import LLM, pick_device
+from samebits.models.cache import PAGE_SIZE
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_TOKENS = 128
@@ -108,6 +109,28 @@ def step_times(
         scheduler.pace = pace._replace(costs={1: {form: 1.0}})
         times.append(step_time(drafting))
     return times, step_time(LLM(loaded, speculate=False, max_batch=1, cache_tokens=cache_tokens))
+
+
+def futile_times(loaded: checkpoint.Checkpoint, tokens: int) -> Iterator[tuple[int, float, float]]:
+    """Each batch size, with microseconds a token for "auto" and for off, where the tokens are pure noise."""
+    options = {"max_batch": max(BATCHES), "cache_tokens": 2 * max(BATCHES) * (tokens + PAGE_SIZE)}
+    engines = [LLM(loaded, speculate=speculate, **options) for speculate in ("auto", False)]  # type: ignore[arg-type]
+
+    def run(llm: LLM, batch: int) -> float:
+        start = time.perf_counter()
+        llm.generate([[0]] * batch, SamplingParams(max_tokens=tokens, temperature=1e4, ignore_eos=True))
+        return (time.perf_counter() - start) * 1e6 / tokens
+
+    for batch in BATCHES:
+        auto, off = zip(*([run(llm, batch) for llm in engines] for _ in range(2)), strict=True)
+        yield batch, min(auto), min(off)
+
+
+def futile_suite(suite: str) -> Iterator[Measurement]:
+    for model in ("qwen3-0.6b", "llama-3.2-1b"):
+        loaded = checkpoint.random_checkpoint(SHAPES[model], pick_device(None))
+        for batch, auto, off in futile_times(loaded, 2 * MAX_TOKENS):
+            yield Measurement(suite, f"{model} (random weights), batch {batch}", auto, peers={"plain": off})
 
 
 def draft_step_suite(suite: str) -> Iterator[Measurement]:

@@ -14,20 +14,17 @@ class Form(NamedTuple):
     def nodes(self) -> int:
         return self.drafts + 1
 
-    @property
-    def rescue(self) -> float:
-        """How often a node has the right child if its first is wrong."""
-        return RESCUE[self.drafts] if self.tree else 0.0
-
 
 PLAIN = Form(0)
 CHAINS = (Form(1), Form(3), Form(7), Form(15))
+# By its drafts, how often a node of a tree has the right child if its first is wrong, on chat.
 RESCUE = {15: 0.16, 31: 0.2}
 TREES = tuple(Form(drafts, True) for drafts in RESCUE)
 # A step with drafts has at most this many tokens. Beyond it, a further row is no longer nearly free.
 MAX_TOKENS = 64
-# What is left of a request's record after a step. It fades in plain steps too, so drafts get another try.
-MEMORY, PLAIN_MEMORY = 0.9, 0.97
+# What is left of a request's record after a step with a right draft, with only wrong ones, and with none.
+# Right drafts come in runs, and wrong ones get another try.
+HIT_MEMORY, MISS_MEMORY, PLAIN_MEMORY = 0.5, 0.95, 0.97
 # Every record also has these hits and tries, which never fade.
 HOPED_HITS, HOPED_TRIES = 0.25, 0.5
 
@@ -40,17 +37,22 @@ def estimate(size: int, form: Form, token_cost: float, round_cost: float) -> flo
     return 1 + 0.1 * (bool(form.drafts) + form.tree) + form.drafts * (round_cost + size * token_cost)
 
 
+def _chance(request: Request, form: Form) -> float:
+    """That a right node has a right child. Where first children are seldom right, so are the others."""
+    first = (request.hits + HOPED_HITS) / (request.tries + HOPED_TRIES)
+    return first + (1 - first) * min(RESCUE[form.drafts], first) if form.tree else first
+
+
 def record(request: Request, form: Form, accepted: int) -> None:
-    """A tree's tries count as those of a chain, less the share that its other children rescue."""
-    memory, tries = MEMORY if form.drafts else PLAIN_MEMORY, min(accepted + 1, form.drafts)
-    request.hits = memory * request.hits + accepted - form.rescue * tries
-    request.tries = memory * request.tries + (1 - form.rescue) * tries
+    """Of a tree's hits, only the share that a chain would have had counts."""
+    memory = HIT_MEMORY if accepted else MISS_MEMORY if form.drafts else PLAIN_MEMORY
+    request.hits = memory * request.hits + accepted * _chance(request, PLAIN) / _chance(request, form)
+    request.tries = memory * request.tries + min(accepted + 1, form.drafts)
 
 
 def _expected_tokens(request: Request, form: Form) -> float:
-    chance = (request.hits + HOPED_HITS) / (request.tries + HOPED_TRIES)
-    miss = min((1 - chance) * (1 - form.rescue), 0.99)
-    return (1 - (1 - miss) ** min(form.nodes, request.wanted)) / miss
+    chance = _chance(request, form)
+    return (1 - chance ** min(form.nodes, request.wanted)) / (1 - chance)
 
 
 class Pacing(NamedTuple):

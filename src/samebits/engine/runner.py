@@ -22,7 +22,7 @@ from samebits.models.decoder import Decoder
 from samebits.ops.launch import cdiv, compile_ahead
 
 # Where steps are not timed: the share of a plain one that checking a draft costs.
-DENSE_COST, MIXTURE_COST = 0.01, 0.1
+DENSE_COST, MIXTURE_COST, CPU_COST = 0.01, 0.1, 0.3
 TIMED_LENGTH = 256
 
 
@@ -117,6 +117,7 @@ class Runner:
             costs = self._time(shapes)
         else:
             token_cost = MIXTURE_COST if self.decoder.spec.mixture else DENSE_COST
+            token_cost = token_cost if self.device.type == "cuda" else CPU_COST
             costs = {shape: pacing.estimate(*shape, token_cost, self._drafter.cost) for shape in shapes}
         return {size: {s.form: costs[s] for s in shapes if s.size == size} for size in sizes}
 
