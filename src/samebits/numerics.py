@@ -6,7 +6,7 @@ import triton
 from samebits.ops.launch import target_of
 
 # Raised by any change to the bits of a result.
-NUMERICS_VERSION = 2
+NUMERICS_VERSION = 3
 
 
 def fingerprint(device: torch.device | str = "cuda") -> str:

@@ -151,10 +151,11 @@ def test_caches():
 
 
 @torch.no_grad()
-def test_autocast_on_the_cpu():
+def test_autocast_is_not_refused_and_changes_no_bit():
     model = patch(tiny_model())
-    with torch.autocast("cpu"), pytest.raises(RuntimeError, match="autocast is on"):
-        model(PROMPT)
+    with torch.autocast("cpu"):
+        got = model(PROMPT).logits
+    assert torch.equal(got, model(PROMPT).logits)
 
 
 def test_generating_after_right_padding():

@@ -76,10 +76,7 @@ def check_unchanged(model: Any) -> None:
             )
         check_state(name, module)
         pending += module._modules.items()
-    embedding = model.get_input_embeddings().weight
-    _need_half("the embedding", embedding)
-    if embedding.is_cpu and torch.is_autocast_enabled("cpu"):
-        raise RuntimeError("torch.autocast is on, which would round the CPU's float32 sums; turn it off")
+    _need_half("the embedding", model.get_input_embeddings().weight)
     config = model.config
     for kind, chosen in (
         ("attention", config._attn_implementation),
