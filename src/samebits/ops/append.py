@@ -4,12 +4,14 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from samebits.attention_args import AttentionArgs
 from samebits.kernels.append import AppendConfig, append_kernel
 from samebits.kernels.batch import pack
 from samebits.operands import HALVES, Rope, Scale
 from samebits.ops import launch
+from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.cache import (
     Turning,
     cache_fields,
@@ -20,9 +22,14 @@ from samebits.ops.cache import (
     is_latent,
     rope_parts,
 )
+from samebits.ops.cache_bridge import receive, send
 from samebits.ops.checks import Meta, as_scale, describe, need_choice, need_tensor, restore
-from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, cdiv, next_power_of_2
+from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate, cdiv, next_power_of_2
 from samebits.reference import append as reference
+
+# An append's arguments are the fields of `AttentionArgs` ahead of this one.
+APPEND_FIELDS = AttentionArgs._fields.index("q_scale")
+_UNUSED = (None,) * (AttentionArgs._fields.index("out") - APPEND_FIELDS)
 
 
 def append_kv(
@@ -48,28 +55,53 @@ def append_kv(
     for each token and head are found here, and written. Returns q [T, Hq, D] turned likewise, if it is given.
     """
     tensors, turning = rope_parts(rope)
-    layout = (k_cache, v_cache, seq_lens, page_table, v_page_table, q_starts)
-    args = AttentionArgs(q, *layout, as_scale(k_scale), as_scale(v_scale), draft_mask, k, v, *tensors)
-    return append(args, is_latent(k_cache, v_cache), turning, pdl)
+    k_scale = None if k_scale is None else as_scale(k_scale)
+    v_scale = None if v_scale is None else as_scale(v_scale)
+    layout = (q, k_cache, v_cache, seq_lens, page_table, v_page_table, q_starts, k_scale, v_scale, draft_mask)
+    args, options = (*layout, k, v, *tensors), (turning, pdl)
+    if is_compiling():
+        args, written = send(args)
+        (turned,) = _BRIDGE.trace(args, options, (), written)
+        return None if q is None else turned
+    return _run(args, options)
 
 
-def append(args: AttentionArgs, latent: bool, turning: Turning, pdl: str) -> torch.Tensor | None:
-    plan = _plan(describe(args), latent, turning, pdl)
-    if plan.launch is None:
-        return reference.append_kv(args, latent, *turning)
-    out = plan.out.empty() if plan.out else None
-    plan.launch(args._replace(out=out))
-    return out
+def _run(args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor | None:
+    return _plan(describe(args), is_latent(args[1], args[2]), options).run(args)
 
 
-class _Plan(NamedTuple):
+def plan_append(m: AttentionArgs, latent: bool, turning: Turning, pdl: str) -> "AppendPlan":
+    """The plan for an `attention` that appends first."""
+    return _plan(m[:APPEND_FIELDS], latent, (turning, pdl))
+
+
+class AppendPlan(NamedTuple):
     out: Meta | None
     launch: Launch | None
+    latent: bool
+    turning: Turning
+
+    def run(self, args: tuple[Any, ...]) -> torch.Tensor | None:
+        if self.launch is None:
+            turned = reference.append_kv(AttentionArgs(*args), self.latent, *self.turning)
+            return None if turned is None else turned.contiguous()
+        out = None if self.out is None else allocate(self.out)
+        self.launch(args + _UNUSED + (out, None, None))
+        return out
+
+
+def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
+    args, latent = receive(args)
+    plan = _plan(describe_example(args), latent, example(options))
+    return [plan.out and (args[0].shape, plan.out)]
+
+
+_BRIDGE = Bridge("append_kv", lambda args, options: _run(receive(args)[0], options), _results)
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(key: tuple[Any, ...], latent: bool, turning: Turning, pdl: str) -> _Plan:
-    m = AttentionArgs(*restore(key))
+def _plan(key: tuple[Any, ...], latent: bool, options: tuple[Any, ...]) -> AppendPlan:
+    m, turning, pdl = AttentionArgs(*restore(key)), Turning(*options[0]), options[1]
     need_choice("pdl", pdl, PDL_MODES)
     need_tensor("k", m.k, HALVES, ["T", "Hkv", "D"])
     batch = check_cache(m, "k", latent)
@@ -79,13 +111,12 @@ def _plan(key: tuple[Any, ...], latent: bool, turning: Turning, pdl: str) -> _Pl
     if m.q is not None:
         need_tensor("q", m.q, [m.k.dtype], [tokens, "Hq", d], device)
 
-    target = launch.target_of(device)
+    target, out = launch.target_of(device), m.q and Meta.fresh(m.q.shape, m.q.dtype, device)
     if target is None:
-        return _Plan(None, None)
-    out = m.q and Meta.fresh(m.q.shape, m.q.dtype, device)
+        return AppendPlan(out, None, latent, turning)
     q_heads, block_h = m.q.shape[1] if m.q else 0, 1024 // next_power_of_2(d)
     fields = cache_fields(m, latent, turning, target.overlaps(pdl))
     config = AppendConfig(**fields, q_heads=q_heads, block_h=block_h)
     grid = (count_tiles(m, batch, 1, 1), cdiv(kv_heads, block_h) + cdiv(q_heads, block_h))
     constants = (cache_strides(m._replace(out=out)), pack(batch), config)
-    return _Plan(out, Launch(append_kernel, grid, constants, device, target))
+    return AppendPlan(out, Launch(append_kernel, grid, constants, device, target), latent, turning)

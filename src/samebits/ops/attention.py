@@ -5,13 +5,15 @@ import math
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
+from torch.compiler import is_compiling
 
 from samebits.attention_args import AttentionArgs
 from samebits.kernels.batch import Batch
 from samebits.operands import BYTES, FLOATS, FP8, HALVES, Rope, Scale
 from samebits.ops import launch
-from samebits.ops.append import append
+from samebits.ops.append import APPEND_FIELDS, AppendPlan, plan_append
 from samebits.ops.attention_launch import Options, plan_launches
+from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.cache import (
     INDEX,
     Turning,
@@ -21,6 +23,7 @@ from samebits.ops.cache import (
     is_latent,
     rope_parts,
 )
+from samebits.ops.cache_bridge import receive, send
 from samebits.ops.checks import (
     Meta,
     as_scale,
@@ -31,15 +34,16 @@ from samebits.ops.checks import (
     plan_output,
     restore,
 )
-from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch
+from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate
 from samebits.reference import attention as reference
 from samebits.reference.rows import store
 
+_K_SCALE, _V_SCALE, _NEW, _OUT = map(AttentionArgs._fields.index, ("k_scale", "v_scale", "k", "out"))
+_NOTHING_NEW = (None,) * (APPEND_FIELDS - _NEW)
+
 
 def _pair(name: str, value: Any, parts: str) -> Any:
-    if value is None:
-        return None, None
-    if not (isinstance(value, tuple | list) and len(value) == 2 and value[0] is not None):
+    if not (isinstance(value, (tuple, list)) and len(value) == 2 and value[0] is not None):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a pair of tensors, {parts}")
     return value
 
@@ -93,38 +97,58 @@ def attention(  # type: ignore[misc]
     `shared_prefix`, `max_seq_len` and `max_q_len` save work, and change no bit. The manual's page on
     attention describes every argument.
     """
-    rope_tensors, turning = rope_parts(rope)
-    latent = is_latent(k_cache, v_cache)
-    if latent and v_scale is None:
-        v_scale = k_scale
-    layout = (k_cache, v_cache, seq_lens, page_table, v_page_table, q_starts)
-    layout += (as_scale(k_scale), as_scale(v_scale), draft_mask)  # type: ignore[assignment]
-    new = (*_pair("new_kv", new_kv, "(k, v)"), *rope_tensors)
-    groups = _pair("shared_prefix", shared_prefix, "(group starts, prefix lengths)")
-    rest = (as_scale(q_scale), sinks, beam_indices, *groups, as_scale(out_scale))
-    masking = reference.Masking(scale, softcap, causal, window, chunk)
-    options = Options(masking, latent, out_dtype, return_lse, max_seq_len, max_q_len, turning, pdl)
+    (table, q_weight, k_weight), turning = rope_parts(rope)
+    k, v = (None, None) if new_kv is None else _pair("new_kv", new_kv, "(k, v)")
+    starts = lens = None
+    if shared_prefix is not None:
+        starts, lens = _pair("shared_prefix", shared_prefix, "(group starts, prefix lengths)")
+    if not (k_scale is v_scale is q_scale is out_scale is None):
+        k_scale, v_scale, q_scale, out_scale = map(as_scale, (k_scale, v_scale, q_scale, out_scale))
+    # In the order of `AttentionArgs`, which would cost more to make.
+    args = (
+        q, k_cache, v_cache, seq_lens, page_table, v_page_table, q_starts, k_scale, v_scale, draft_mask,
+        k, v, table, q_weight, k_weight, q_scale, sinks, beam_indices, starts, lens, out_scale,
+        out, None, workspace,
+    )  # fmt: skip
+    masking = (scale, softcap, causal, window, chunk)
+    options = (masking, out_dtype, return_lse, max_seq_len, max_q_len, turning, pdl)
+    results = _trace(args, options) if is_compiling() else _run(args, options)
+    return results if return_lse else results[0]
 
-    inputs: tuple[Any, ...] = (q, *layout, *new, *rest)
-    plan = _plan(describe((*inputs, out, None, workspace)), options)
-    if plan.appends_first:
-        turned = append(AttentionArgs(q if rope else None, *layout, *new), latent, turning, pdl)
-        inputs = (turned if rope else q, *layout, *[None] * len(new), *rest)
-        plan = _plan(describe((*inputs, out, None, workspace)), options._replace(turning=Turning()))
+
+def _trace(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Any, ...]:
+    args, written = send(args)
+    scratch = [args[-1]] if isinstance(args[-1], torch.Tensor) else []
+    return _BRIDGE.trace(args, options, [_OUT], written + scratch)
+
+
+def _run(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
+    latent = is_latent(args[1], args[2])
+    if latent and args[_V_SCALE] is None:
+        args = (*args[:_V_SCALE], args[_K_SCALE], *args[_V_SCALE + 1 :])
+    plan = _plan(describe(args), latent, options)
+    inputs, out, workspace = args[:_OUT], args[_OUT], args[-1]
+    if plan.append is not None:
+        new = inputs[:APPEND_FIELDS]
+        turned = plan.append.run(new if plan.append.out else (None, *new[1:]))
+        inputs = (new[0] if turned is None else turned, *new[1:_NEW], *_NOTHING_NEW, *inputs[APPEND_FIELDS:])
 
     if out is None:
-        out = plan.out.empty()
-    lse = plan.lse.empty() if plan.lse else None
+        out = allocate(plan.out)
+    lse = None if plan.lse is None else allocate(plan.lse)
     if plan.launches:
-        states = plan.states and (plan.states.empty() if workspace is None else workspace.view(torch.float32))
-        pointers = AttentionArgs._make((*inputs, out, lse, states))
+        states = plan.states and (
+            allocate(plan.states) if workspace is None else workspace.view(torch.float32)
+        )
+        pointers = (*inputs, out, lse, states)
         for step in plan.launches:
             step(pointers)
-    elif len(q):
-        real, real_lse = reference.attention(AttentionArgs(*inputs), masking, max_seq_len)
-        out.copy_(store(real, out.dtype, out_scale))
-        lse = real_lse if return_lse else None
-    return out if lse is None else (out, lse)
+    elif len(out):
+        a, o = AttentionArgs(*inputs), _named(latent, options)
+        real, real_lse = reference.attention(a, o.masking, o.max_seq_len)
+        out.copy_(store(real, out.dtype, a.out_scale))
+        lse = real_lse if o.return_lse else None
+    return out, lse
 
 
 class _Plan(NamedTuple):
@@ -132,7 +156,34 @@ class _Plan(NamedTuple):
     lse: Meta | None
     states: Meta | None = None
     launches: tuple[Launch, ...] = ()
-    appends_first: bool = False  # a fused input takes a launch of its own
+    append: AppendPlan | None = None  # where a fused input takes a launch of its own
+
+
+def _named(latent: bool, options: tuple[Any, ...]) -> Options:
+    masking, out_dtype, return_lse, max_seq_len, max_q_len, turning, pdl = options
+    return Options(
+        reference.Masking(*masking),
+        latent,
+        out_dtype,
+        return_lse,
+        max_seq_len,
+        max_q_len,
+        Turning(*turning),
+        pdl,
+    )
+
+
+def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
+    args, latent = receive(args)
+    plan, shape = _plan(describe_example(args), latent, example(options)), _out_shape(AttentionArgs(*args))
+    return (shape, plan.out), plan.lse and (shape[:2], plan.lse)
+
+
+_BRIDGE = Bridge("attention", lambda args, options: _run(receive(args)[0], options), _results, 2)
+
+
+def _out_shape(m: AttentionArgs) -> tuple[int, ...]:
+    return *m.q.shape[:2], m.v_cache.shape[3]
 
 
 def _check_masking(m: AttentionArgs, masking: reference.Masking) -> None:
@@ -193,10 +244,13 @@ def _check(m: AttentionArgs, o: Options) -> Batch:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(key: tuple[Any, ...], o: Options) -> _Plan:
-    m = AttentionArgs(*restore(key))
+def _plan(key: tuple[Any, ...], latent: bool, options: tuple[Any, ...]) -> _Plan:
+    return _make_plan(AttentionArgs(*restore(key)), _named(latent, options))
+
+
+def _make_plan(m: AttentionArgs, o: Options) -> _Plan:
     batch = _check(m, o)
-    shape, device = (*m.q.shape[:2], m.v_cache.shape[3]), m.q.device
+    shape, device = _out_shape(m), m.q.device
     usual = FP8 if m.out_scale is not None else torch.bfloat16 if m.q.dtype == FP8 else m.q.dtype
     out = plan_output(m.out, o.out_dtype, usual, (*FLOATS, *BYTES), shape, device)
     if m.out_scale is not None:
@@ -206,8 +260,12 @@ def _plan(key: tuple[Any, ...], o: Options) -> _Plan:
     lse = Meta.fresh(shape[:2], torch.float32, device) if o.return_lse else None
     target = launch.target_of(device)
     planned = plan_launches(m._replace(out=out), batch, o, target) if target and batch.tokens else None
+    if planned is None and m.k is not None:
+        append = plan_append(m._replace(q=m.table and m.q), o.latent, o.turning, o.pdl)
+        appended = m._replace(q=append.out or m.q, k=None, v=None, table=None, q_weight=None, k_weight=None)
+        return _make_plan(appended, o._replace(turning=Turning()))._replace(append=append)
     if planned is None:
-        return _Plan(out, lse, appends_first=m.k is not None)
+        return _Plan(out, lse)
     states, launches = planned
     if states and m.states and m.states.shape[0] < 4 * states.shape[0]:
         raise ValueError(f"workspace has {m.states.shape[0]} bytes; this call needs {4 * states.shape[0]}")

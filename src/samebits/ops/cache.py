@@ -133,15 +133,15 @@ class Turning(NamedTuple):
     k_eps: float | None = None
 
 
-def rope_parts(rope: Rope | None) -> tuple[tuple[Any, Any, Any], Turning]:
-    """The table, q_weight and k_weight for a kernel's arguments, and the rest for its plan."""
+def rope_parts(rope: Rope | None) -> tuple[tuple[Any, Any, Any], tuple[Any, ...]]:
+    """The table, q_weight and k_weight for a kernel's arguments, and the fields of its `Turning`."""
     if rope is None:
-        return (None, None, None), Turning()
+        return (None, None, None), ()
     if not isinstance(rope, Rope):
         raise TypeError(f"rope is a {type(rope).__name__}; it must be a samebits.Rope")
     q_weight, q_eps = norm_parts(rope.q_norm, "rope.q_norm")
     k_weight, k_eps = norm_parts(rope.k_norm, "rope.k_norm")
-    return (rope.table, q_weight, k_weight), Turning(rope.style, rope.start, q_eps, k_eps)
+    return (rope.table, q_weight, k_weight), (rope.style, rope.start, q_eps, k_eps)
 
 
 def check_new_tokens(m: AttentionArgs, like: Meta, turning: Turning) -> None:

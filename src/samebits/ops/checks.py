@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 
 class Meta(NamedTuple):
@@ -21,9 +22,6 @@ class Meta(NamedTuple):
         """Describe what `torch.empty` would return."""
         strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
         return cls(torch.Size(shape), strides, dtype, device, 0)
-
-    def empty(self) -> torch.Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
 
     def row_stride(self, leading: int) -> int | None:
         """The stride of the first `leading` dimensions taken as one, or None if they have none."""
@@ -42,10 +40,12 @@ def describe(args: Iterable[Any]) -> tuple[Any, ...]:
     """A plan's key. This runs on every call, so tensors become bare tuples and `restore` names them."""
     return tuple(
         [
-            (a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15)
-            if isinstance(a, torch.Tensor)
+            None
+            if a is None
+            else (a.shape, a.stride(), a.dtype, a.device, a.data_ptr() & 15)
+            if isinstance(a, Tensor)
             else a
-            if a is None or type(a) is float
+            if type(a) is float
             else type(a)
             for a in args
         ]
@@ -63,7 +63,7 @@ def strides_of(metas: Any) -> Any:
 
 def as_scale(value: Any) -> Any:
     """Whole numbers as floats, which is how kernels take a scale by value."""
-    return float(value) if isinstance(value, int | float) else value
+    return float(value) if isinstance(value, (int, float)) else value
 
 
 def need_tensor(
@@ -91,11 +91,6 @@ def need_tensor(
 def need_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
-
-
-def need_count(name: str, value: Any, least: int, most: int) -> None:
-    if type(value) is not int or not least <= value <= most:
-        raise ValueError(f"{name} is {value!r}; it must be an integer from {least} to {most}")
 
 
 def need_rows(name: str, meta: Any, dtypes: Collection[torch.dtype]) -> None:

@@ -4,24 +4,26 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from samebits.operands import FLOATS, FP8, HALVES, Weight
 from samebits.ops import launch
+from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import (
     Meta,
     describe,
     need_choice,
-    need_count,
     need_one_scale,
     need_tensor,
     plan_output,
     restore,
 )
 from samebits.ops.experts_launch import ExpertsArgs, Launches, Options, plan_launches
-from samebits.ops.launch import PDL_MODES, PLANS_KEPT
+from samebits.ops.launch import PDL_MODES, PLANS_KEPT, allocate
 from samebits.ops.linear import ACTIVATIONS, weight_parts
 from samebits.ops.rows import DYNAMIC_SCALES
 from samebits.reference import experts as reference
+from samebits.settings import check_size
 
 
 def experts(
@@ -52,24 +54,35 @@ def experts(
     depend on that row alone. `out` may be `residual` or x.
     """
     first, second = weight_parts(gate_up), weight_parts(down)
-    args = ExpertsArgs(x, *first[1:3], gate_up_bias, *second[1:3], down_bias, weights, ids, residual, out)
+    args = (x, *first[1:3], gate_up_bias, *second[1:3], down_bias, weights, ids, residual, out)
     formats, blocks = (first[0], second[0]), (first[3], second[3])
-    if not isinstance(x_scale, str | None):
+    if x_scale is not None and not isinstance(x_scale, str):
         raise TypeError(f'x_scale is a {type(x_scale).__name__}; it must be None, "token" or "group"')
-    return run(args, Options(formats, blocks, activation, shared, weigh, x_scale, out_dtype, pdl))
+    options = (formats, blocks, activation, shared, weigh, x_scale, out_dtype, pdl)
+    return _BRIDGE.trace(args, options, [-1])[0] if is_compiling() else run(args, options)
 
 
-def run(args: ExpertsArgs, o: Options) -> torch.Tensor:
-    plan = _plan(describe(args), o)
-    out = plan.out.empty() if args.out is None else args.out
+def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
+    """Takes an `ExpertsArgs` and an `Options`, or bare tuples in their order, which cost less to make."""
+    plan = _plan(describe(args), options)
+    out = allocate(plan.out) if args[-1] is None else args[-1]
     if plan.launches is not None:
-        plan.launches(ExpertsArgs(*args[:-1], out), o)
+        plan.launches.run(args, out)
     elif out.numel():
-        gate_up = reference.Projection(args.gate_up, args.gate_up_scale, args.gate_up_bias, o.blocks[0])
-        down = reference.Projection(args.down, args.down_scale, args.down_bias, o.blocks[1])
+        a, o = ExpertsArgs(*args), Options(*options)
+        gate_up = reference.Projection(a.gate_up, a.gate_up_scale, a.gate_up_bias, o.blocks[0])
+        down = reference.Projection(a.down, a.down_scale, a.down_bias, o.blocks[1])
         settings = (o.activation, o.shared, o.weigh, o.quantize)
-        out.copy_(reference.experts(args.x, gate_up, down, args.weights, args.ids, args.residual, *settings))
+        out.copy_(reference.experts(a.x, gate_up, down, a.weights, a.ids, a.residual, *settings))
     return out
+
+
+def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
+    plan, a = _plan(describe_example(args), example(options)), ExpertsArgs(*args)
+    return [((a.x.shape[0], a.down.shape[1]), plan.out)]
+
+
+_BRIDGE = Bridge("experts", run, _results)
 
 
 class _Plan(NamedTuple):
@@ -111,7 +124,7 @@ def _check(m: ExpertsArgs, o: Options) -> Meta:
     _, width, _ = _check_projection("down", m, o.formats[1], [count, "H", n // 2])
     if o.quantize and o.formats != ("fp8", "fp8"):
         raise TypeError("x_scale is given, so gate_up and down must each be a samebits.Fp8Weight")
-    need_count("shared", o.shared, 0, count - 1)
+    check_size("shared", o.shared, 0, count - 1)
     need_tensor("ids", m.ids, (torch.int32, torch.int64), [tokens, "k"], device)
     if not m.ids.shape[1]:
         raise ValueError(f"ids has shape {list(m.ids.shape)}; it must be [T, k] with k at least 1")
@@ -122,8 +135,8 @@ def _check(m: ExpertsArgs, o: Options) -> Meta:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(key: tuple[Any, ...], o: Options) -> _Plan:
-    m = ExpertsArgs(*restore(key))
+def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
+    m, o = ExpertsArgs(*restore(key)), Options(*options)
     out = _check(m, o)
     target = launch.target_of(out.device)
     if target is None or not out.shape.numel():

@@ -16,13 +16,11 @@ from samebits.kernels.experts import (
     group_kernel,
 )
 from samebits.kernels.linear import LinearArgs, linear_kernel
-from samebits.kernels.rows import RowsArgs
-from samebits.operands import FP8
 from samebits.ops import experts_rule, linear_launch, linear_rule
 from samebits.ops.checks import Meta, strides_of
-from samebits.ops.launch import LATENCY_REGISTERS, Launch, Target, cdiv
+from samebits.ops.launch import LATENCY_REGISTERS, Launch, Target, allocate, cdiv
 from samebits.ops.linear_rule import MIN_COLUMNS, Tiling
-from samebits.ops.rows import scale_layout, transform
+from samebits.ops.rows import RowsPlan, plan_rows
 
 
 class ExpertsArgs(NamedTuple):
@@ -53,9 +51,9 @@ class Options(NamedTuple):
     schedule: experts_rule.Schedule | None = None  # in place of the rule's
 
 
-def _linear_args(x: Any, x_scale: Any, operands: tuple[Any, ...], out: Any) -> LinearArgs:
+def _linear_args(x: Any, x_scale: Any, operands: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
     weight, scale, bias = operands
-    return LinearArgs(x, x_scale, None, weight, scale, bias, None, None, None, out)
+    return x, x_scale, None, weight, scale, bias, None, None, None, out
 
 
 class _Product(NamedTuple):
@@ -64,15 +62,13 @@ class _Product(NamedTuple):
     launch: Launch
     out: Meta
     steps: tuple[int | None, ...]  # from one expert to the next: in the weight, its scales and its bias
+    quantize: RowsPlan | None
 
-    def __call__(
-        self, x: torch.Tensor, operands: tuple[Any, ...], routes: tuple[Any, ...], o: Options
-    ) -> torch.Tensor:
-        x_scale, out = None, self.out.empty()
-        if o.quantize is not None:
-            x, x_scale = transform(RowsArgs(x, None, None, None), None, o.quantize, o.pdl)
-        args = _linear_args(x, x_scale, operands, out)
-        self.launch(args, None, None, None, Routes(*routes, *self.steps))
+    def run(self, x: torch.Tensor, operands: tuple[Any, ...], routes: tuple[Any, ...]) -> torch.Tensor:
+        x_scale, out = None, allocate(self.out)
+        if self.quantize is not None:
+            x, x_scale = self.quantize.run(x, None, None, None)
+        self.launch(_linear_args(x, x_scale, operands, out), None, None, None, Routes(*routes, *self.steps))
         return out
 
 
@@ -82,17 +78,20 @@ class Launches(NamedTuple):
     down: _Product
     combine: Launch
     strides: tuple[int, ...]  # of the ids, then of the weights
+    weighs_input: bool
 
-    def __call__(self, a: ExpertsArgs, o: Options) -> None:
-        table = None if self.group is None else self.group[1].empty()
-        plain: tuple[Any, ...] = (a.ids, None, table, *self.strides)
-        weighed: tuple[Any, ...] = (a.ids, a.weights, table, *self.strides)
+    def run(self, args: tuple[Any, ...], out: torch.Tensor) -> None:
+        """`args` are in the order of `ExpertsArgs`."""
+        weights, ids, residual = args[7:10]
+        table = None if self.group is None else allocate(self.group[1])
+        plain: tuple[Any, ...] = (ids, None, table, *self.strides)
+        weighed: tuple[Any, ...] = (ids, weights, table, *self.strides)
         if self.group is not None:
-            self.group[0](GroupArgs(table), Routes(*plain))
-        first, last = (weighed, plain) if o.weigh == "input" else (plain, weighed)
-        hidden = self.gate_up(a.x, (a.gate_up, a.gate_up_scale, a.gate_up_bias), first, o)
-        parts = self.down(hidden, (a.down, a.down_scale, a.down_bias), plain, o)
-        self.combine(CombineArgs(parts, a.residual, a.out), Routes(*last))
+            self.group[0]((table,), Routes(*plain))
+        first, last = (weighed, plain) if self.weighs_input else (plain, weighed)
+        hidden = self.gate_up.run(args[0], args[1:4], first)
+        parts = self.down.run(hidden, args[4:7], plain)
+        self.combine((parts, residual, out), Routes(*last))
 
 
 def _one_expert(meta: Any) -> tuple[Any, int | None]:
@@ -112,10 +111,10 @@ class _Projection:
         shares_a_scale = isinstance(scale, Meta) and scale.shape.numel() == 1 < weight.shape[0]
         scale = (scale, None) if shares_a_scale else _one_expert(scale)
         one, self.steps = zip(_one_expert(weight), scale, _one_expert(bias), strict=True)
-        x_scale = scale_layout(x, o.quantize)
+        self.quantize = plan_rows(x, None, None, (None, o.quantize, o.pdl)) if o.quantize else None
+        x, x_scale = (self.quantize.out, self.quantize.scales) if self.quantize else (x, None)
         self.x_scaling = x_scale and ("group" if x_scale.shape[-1] > 1 else "row")
-        x = Meta.fresh(x.shape, FP8, x.device) if x_scale else x
-        self.args = _linear_args(x, x_scale, one, out)
+        self.args = LinearArgs(*_linear_args(x, x_scale, one, out))
         activation = None if index else o.activation
         self.options = linear_launch.Options(
             o.formats[index], o.blocks[index], activation=activation, pdl=o.pdl
@@ -143,7 +142,7 @@ class _Projection:
             warps=schedule.warps,
             stages=schedule.stages,
         )
-        return _Product(launch, m.out, self.steps)
+        return _Product(launch, m.out, self.steps, self.quantize)
 
 
 def plan_launches(m: ExpertsArgs, o: Options, target: Target) -> Launches:
@@ -183,4 +182,5 @@ def plan_launches(m: ExpertsArgs, o: Options, target: Target) -> Launches:
         down.plan(schedule.down, routing, tokens, jobs, target),
         combine,
         (*m.ids.strides, *m.weights.strides),
+        o.weigh == "input",
     )

@@ -4,15 +4,17 @@ import collections
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from samebits.operands import FP8
+from samebits.ops.checks import Meta
 
 PDL_MODES = ("off", "safe", "early")
 # Each op remembers this many plans. A plan holds shapes and compiled kernels, never a tensor.
@@ -20,6 +22,10 @@ PLANS_KEPT = 4096
 # Unless it is offered this many registers, ptxas saves them by waiting for loads a few at a time.
 LATENCY_REGISTERS = 168
 COMPILE_THREADS = min(os.cpu_count() or 1, 16)
+
+# `torch.cuda.current_device` without its wrappers. A build of torch for the CPU has none.
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+_RUNTIME = triton.knobs.runtime
 
 
 class Target(NamedTuple):
@@ -54,10 +60,24 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def allocate(meta: Meta) -> torch.Tensor:
+    """The tensor that `Meta.fresh` described."""
+    shape, strides, dtype, device, _ = meta
+    if device.index is not None and device.index == current_device():
+        # Inductor's way to the same allocator, which skips the dispatcher.
+        return _empty_strided_cuda((*shape,), strides, dtype)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
 @functools.cache
 def _closed(fields: tuple[str, ...]) -> Any:
     """A named tuple that ends in None. Without one, Triton 3.6 loses the constants in nested tuples."""
     return collections.namedtuple("Strides", (*fields, "end"), defaults=[None])
+
+
+def _bare(value: Any) -> Any:
+    """With no named tuples, which Triton's launcher takes several times as long to read."""
+    return tuple(map(_bare, value)) if isinstance(value, tuple) else value
 
 
 _requested: ContextVar[list[Any] | None] = ContextVar("requested", default=None)
@@ -89,7 +109,7 @@ class Launch:
     """A kernel with everything but its tensors. The first call compiles; later ones skip Triton's JIT.
 
     Kernels take (pointers, strides, scalars..., config). `constants` is all of that after the pointers,
-    and whatever follows comes with each call.
+    and whatever follows comes with each call. `pointers` may be a bare tuple, in the order of the strides.
     The plan that owns a launch is keyed by dtypes, strides and alignment, so one binary serves it.
     """
 
@@ -118,26 +138,34 @@ class Launch:
         }
         self._device = device.index
         self._has_fp8 = target.arch >= 89
+        self._name = constants[0]._make
         self._compiled: Any = None
+        self._direct: tuple[Any, ...] | None = None
 
-    def __call__(self, pointers: Any, *last: Any) -> None:
-        if not self._has_fp8:
-            pointers = pointers._make(
-                p.view(torch.uint8) if getattr(p, "dtype", None) == FP8 else p for p in pointers
-            )
-        self.start(pointers, *last)
+    def __call__(self, pointers: tuple[Any, ...], *last: Any) -> None:
+        # A profiler's hooks need the metadata that Triton's own path makes. Each is a chain, or a function.
+        enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
+        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
+        if self._direct is not None and not hooked and self._device == current_device():
+            run, stream_of, (x, y, z), function, metadata, constants = self._direct
+            head = (x, y, z, stream_of(self._device), function, metadata, None, None, None, pointers)
+            run(*head + constants + last)
+        elif self._has_fp8:
+            self.start(self._name(pointers), *last)
+        else:
+            as_bytes = (p.view(torch.uint8) if getattr(p, "dtype", None) == FP8 else p for p in pointers)
+            self.start(self._name(as_bytes), *last)
 
     def start(self, pointers: Any, *last: Any) -> None:
-        if self._device != torch.cuda.current_device():
-            with torch.cuda.device(self._device):
-                self.start(pointers, *last)
-        elif self._compiled is not None:
-            self._compiled(pointers, *self.constants, *last)
-        elif (requested := _requested.get()) is not None:
-            requested.append(
-                self.kernel.warmup(pointers, *self.constants, *last, grid=self.grid, **self.options)
-            )
-        else:
-            self._compiled = self.kernel[self.grid](pointers, *self.constants, *last, **self.options)[
-                self.grid
-            ]
+        """Launch by Triton's own path, and keep what it takes to call the kernel's launcher directly."""
+        args = (pointers, *self.constants, *last)
+        with torch.cuda.device(self._device):
+            if self._compiled is not None:
+                self._compiled[self.grid](*args)
+            elif (requested := _requested.get()) is not None:
+                requested.append(self.kernel.warmup(*args, grid=self.grid, **self.options))
+            else:
+                self._compiled = kernel = self.kernel[self.grid](*args, **self.options)
+                stream_of = triton.runtime.driver.active.get_current_stream
+                loaded = (kernel.function, kernel.packed_metadata)
+                self._direct = (kernel.run, stream_of, self.grid, *loaded, _bare(self.constants))

@@ -1,14 +1,17 @@
 """`linear`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from samebits.kernels.linear import LinearArgs
-from samebits.kernels.rows import GROUP, RowsArgs
+from samebits.kernels.rows import GROUP
 from samebits.operands import FLOATS, FP8, HALVES, Fp8Weight, Mxfp4Weight, Norm, Scale, Temperature, Weight
 from samebits.ops import launch
+from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import (
     Meta,
     as_scale,
@@ -20,9 +23,9 @@ from samebits.ops.checks import (
     plan_output,
     restore,
 )
-from samebits.ops.launch import PDL_MODES, PLANS_KEPT, cdiv
-from samebits.ops.linear_launch import Launches, Options, flat_strides, plan_launches
-from samebits.ops.rows import DYNAMIC_SCALES, norm_parts, transform
+from samebits.ops.launch import PDL_MODES, PLANS_KEPT, allocate, cdiv
+from samebits.ops.linear_launch import Options, flat_strides, plan_launches
+from samebits.ops.rows import DYNAMIC_SCALES, RowsPlan, norm_parts, plan_rows
 from samebits.reference import linear as reference
 from samebits.reference.rows import store
 
@@ -52,15 +55,20 @@ def linear(
     """
     form, data, weight_scale, block = weight_parts(weight)
     norm_weight, eps = norm_parts(norm)
-    dynamic, x_scale = (x_scale, None) if isinstance(x_scale, str) else (None, as_scale(x_scale))
+    dynamic = None
+    if isinstance(x_scale, str):
+        dynamic, x_scale = x_scale, None
+    elif x_scale is not None:
+        x_scale = as_scale(x_scale)
+    if out_scale is not None:
+        out_scale = as_scale(out_scale)
     positions, warmth = None, None
     if temperature is not None:
         positions = temperature.positions
         warmth = (temperature.columns, temperature.floor_scale, temperature.attn_scale)
-    args = LinearArgs(
-        x, x_scale, norm_weight, data, weight_scale, bias, positions, residual, as_scale(out_scale), out
-    )
-    return run(args, Options(form, block, eps, dynamic, activation, warmth, out_dtype, pdl))
+    args = (x, x_scale, norm_weight, data, weight_scale, bias, positions, residual, out_scale, out)
+    options = (form, block, eps, dynamic, activation, warmth, out_dtype, pdl)
+    return _BRIDGE.trace(args, options, [-1])[0] if is_compiling() else run(args, options)
 
 
 def weight_parts(weight: Weight) -> tuple[str, Any, Any, tuple[int, int] | None]:
@@ -72,38 +80,54 @@ def weight_parts(weight: Weight) -> tuple[str, Any, Any, tuple[int, int] | None]
     return "plain", weight, None, None
 
 
-def run(args: LinearArgs, options: Options) -> torch.Tensor:
-    plan = _plan(describe(args), options)
-    out = args.out
+def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
+    """Takes a `LinearArgs` and an `Options`, or bare tuples in their order, which cost less to make."""
+    plan, out = _plan(describe(args), options), args[-1]
     if out is None:
-        out = plan.out.empty()
-    elif out.data_ptr() == args.x.data_ptr() and out.numel():
+        out = allocate(plan.out)
+        args = (*args[:-1], out)
+    elif out.data_ptr() == args[0].data_ptr() and out.numel():
         raise ValueError("out is x; it must be another tensor, since x is read while out is written")
-
-    if plan.launches is not None:
-        plan.launches(LinearArgs(*args[:-1], out))
-    elif plan.route == "prologue":
-        rows = RowsArgs(args.x, args.norm_weight, args.x_scale, None)
-        x, x_scale = transform(rows, options.eps, plan.quantize, options.pdl)
-        prepared = args._replace(x=x, x_scale=x_scale, norm_weight=None, out=out)
-        run(prepared, options._replace(eps=None, dynamic=None))
-    elif plan.route == "compact":
-        by_row = {name: getattr(args, name) for name in ("x", "x_scale", "positions", "residual")}
-        compact = {name: t.contiguous() for name, t in by_row.items() if isinstance(t, torch.Tensor)}
-        out.copy_(run(args._replace(out=None, **compact), options._replace(out_dtype=out.dtype)))
-    elif plan.route == "reference":
-        product = reference.product(args.x, args.x_scale, args.weight, args.weight_scale, options.block)
-        temperature = options.warmth and Temperature(args.positions, *options.warmth)
-        real = reference.epilogue(product, args.bias, temperature, options.activation, args.residual)
-        out.copy_(store(real, out.dtype, args.out_scale))
+    if plan.prologue is not None:
+        x, x_scale = plan.prologue.run(args[0], args[2], args[1], None)
+        args = (x, x_scale, None, *args[3:])
+    if plan.product is not None:
+        plan.product(args)
     return out
 
 
 class _Plan(NamedTuple):
-    route: str
     out: Meta
-    quantize: str | None = None
-    launches: Launches | None = None
+    product: Callable[[tuple[Any, ...]], None] | None = None
+    prologue: RowsPlan | None = None  # where x is normalised or quantised apart
+
+
+def _run_compact(o: Options, args: tuple[Any, ...]) -> None:
+    """For rows that are not evenly spaced."""
+    a = LinearArgs(*args)
+    by_row = {name: getattr(a, name) for name in ("x", "x_scale", "positions", "residual")}
+    compact = {name: t.contiguous() for name, t in by_row.items() if isinstance(t, torch.Tensor)}
+    a.out.copy_(run(a._replace(out=None, **compact), o._replace(out_dtype=a.out.dtype)))
+
+
+def _run_reference(o: Options, args: tuple[Any, ...]) -> None:
+    a = LinearArgs(*args)
+    product = reference.product(a.x, a.x_scale, a.weight, a.weight_scale, o.block)
+    temperature = o.warmth and Temperature(a.positions, *o.warmth)
+    real = reference.epilogue(product, a.bias, temperature, o.activation, a.residual)
+    a.out.copy_(store(real, a.out.dtype, a.out_scale))
+
+
+def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
+    plan = _plan(describe_example(args), example(options))
+    return [(_out_shape(LinearArgs(*args), Options(*options)), plan.out)]
+
+
+_BRIDGE = Bridge("linear", run, _results)
+
+
+def _out_shape(m: LinearArgs, o: Options) -> list[int]:
+    return [*m.x.shape[:-1], m.weight.shape[0] // (2 if o.activation else 1)]
 
 
 def _check_input_scale(m: LinearArgs, o: Options) -> tuple[str | None, str | None]:
@@ -164,7 +188,7 @@ def _check(m: LinearArgs, o: Options) -> Meta:
     n = m.weight.shape[0]
     if o.activation and n % 2:
         raise ValueError(f"weight has {n} rows; activation needs an even number, gate rows then up rows")
-    shape = [*leading, n // 2 if o.activation else n]
+    shape = _out_shape(m, o)
 
     if m.norm_weight is not None:
         need_tensor("norm.weight", m.norm_weight, FLOATS, [k], device)
@@ -190,18 +214,22 @@ def _check(m: LinearArgs, o: Options) -> Meta:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(key: tuple[Any, ...], o: Options) -> _Plan:
-    m = LinearArgs(*restore(key))
+def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
+    m, o = LinearArgs(*restore(key)), Options(*options)
     out = _check(m, o)
     quantize, x_scaling = _check_input_scale(m, o)
     if not out.shape.numel():
-        return _Plan("empty", out)
-    target = launch.target_of(out.device)
-    if target is None:
-        return _Plan("prologue" if o.eps is not None or quantize else "reference", out, quantize)
+        return _Plan(out)
+    m, target = m._replace(out=out), launch.target_of(out.device)
+    if target is not None:
+        strides = flat_strides(m, o)
+        if any(steps and None in steps for steps in strides):
+            return _Plan(out, functools.partial(_run_compact, o))
+        if launches := plan_launches(m, strides, o, quantize, x_scaling, target):
+            return _Plan(out, launches.run)
+    elif o.eps is None and not quantize:
+        return _Plan(out, functools.partial(_run_reference, o))
 
-    strides = flat_strides(m._replace(out=out), o)
-    if any(steps and None in steps for steps in strides):
-        return _Plan("compact", out)
-    launches = plan_launches(m._replace(out=out), strides, o, quantize, x_scaling, target)
-    return _Plan("kernels" if launches else "prologue", out, quantize, launches)
+    rows = plan_rows(m.x, m.norm_weight, m.x_scale, (o.eps, quantize, o.pdl))
+    prepared = m._replace(x=rows.out, x_scale=rows.scales or m.x_scale, norm_weight=None)
+    return _Plan(out, _plan(prepared, o._replace(eps=None, dynamic=None)).product, rows)

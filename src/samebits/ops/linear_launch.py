@@ -11,7 +11,7 @@ from samebits.kernels.linear_tiles import MX_BLOCK
 from samebits.kernels.rows import GROUP
 from samebits.ops import linear_rule
 from samebits.ops.checks import Meta
-from samebits.ops.launch import LATENCY_REGISTERS, Launch, Target, cdiv
+from samebits.ops.launch import LATENCY_REGISTERS, Launch, Target, allocate, cdiv
 from samebits.ops.linear_rule import Problem, Schedule
 
 # A TMA descriptor's shape, strides and block shape.
@@ -32,24 +32,28 @@ class Options(NamedTuple):
     schedule: Schedule | None = None  # the tuner's, in place of the rule's
 
 
+class _Tiles(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """`_fits_tma` has checked, once for the plan, what Triton would check on every call."""
+
+
 class Launches(NamedTuple):
     main: Launch
     tilings: tuple[_Tiling, _Tiling] | None
     fold: tuple[Launch, Meta] | None  # with the segment sums that pass between the two
 
-    def __call__(self, args: LinearArgs) -> None:
-        tiles: Any = (None, None)
-        if self.tilings is not None:
-            tiles = (
-                TensorDescriptor(args.weight, *self.tilings[0]),
-                TensorDescriptor(args.x, *self.tilings[1]),
-            )
-        if self.fold is None:
-            self.main(args, *tiles, None, None)
+    def run(self, args: tuple[Any, ...]) -> None:
+        """`args` are in the order of `LinearArgs`."""
+        main, tilings, fold = self
+        weight_tiles = x_tiles = None
+        if tilings is not None:
+            weight_tiles, x_tiles = _Tiles(args[3], *tilings[0]), _Tiles(args[0], *tilings[1])
+        if fold is None:
+            main(args, weight_tiles, x_tiles, None, None)
         else:
-            sums = self.fold[1].empty()
-            self.main(args, *tiles, sums, None)
-            self.fold[0](args, sums)
+            sums = allocate(fold[1])
+            main(args, weight_tiles, x_tiles, sums, None)
+            fold[0](args, sums)
 
 
 def flat_strides(m: LinearArgs, o: Options) -> LinearArgs:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from samebits.kernels.merge import MergeArgs, MergeConfig, merge_states_kernel
 from samebits.operands import FLOATS
 from samebits.ops import launch
+from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import Meta, describe, need_choice, need_tensor, plan_output, restore
-from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, cdiv, next_power_of_2
+from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate, cdiv, next_power_of_2
 from samebits.reference import merge as reference
 
 # More tensors than this are stacked first, since each one is unrolled in the kernel.
@@ -41,22 +43,39 @@ def merge_states(
     whatever its out holds. Returns out, and a float32 lse in the same base and shape. `out` may be in `outs`.
     """
     stacked = isinstance(outs, torch.Tensor) and isinstance(lses, torch.Tensor)
-    parts: Any = ((outs,), (lses,)) if stacked else (tuple(outs), tuple(lses))
-    plan = _plan(describe(parts[0]), describe(parts[1]), describe((out,)), stacked, log_base, out_dtype, pdl)
+    first, second = ((outs,), (lses,)) if stacked else (tuple(outs), tuple(lses))
+    args, options = first + second + (out,), (len(first), stacked, log_base, out_dtype, pdl)
+    return _BRIDGE.trace(args, options, [-1]) if is_compiling() else _run(args, options)
+
+
+def _run(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+    """`args` are the `count` tensors of `outs`, those of `lses`, and `out`."""
+    plan, (count, stacked, log_base, _, pdl) = _plan(describe(args), options), options
+    outs, lses, out = args[:count], args[count:-1], args[-1]
     if out is None:
-        out = plan.out.empty()
+        out = allocate(plan.out)
     if plan.launch is not None:
-        lse = plan.lse.empty()
-        plan.launch(MergeArgs(parts[0], parts[1], out, lse))
+        lse = allocate(plan.lse)
+        plan.launch((outs, lses, out, lse))
         return out, lse
+    if stacked:
+        outs, lses = outs[0], lses[0]
     flat = [part.reshape(out.shape[:-1]) for part in lses]
     if plan.restacks:
-        real, lse = merge_states(
-            torch.stack(list(outs)), torch.stack(flat), log_base=log_base, out_dtype=out.dtype, pdl=pdl
-        )
+        stacks = (torch.stack(list(outs)), torch.stack(flat), None)
+        real, lse = _run(stacks, (1, True, log_base, out.dtype, pdl))
     else:
         real, lse = reference.merge_states(list(outs), flat, log_base)
     return out.copy_(real), lse.view(plan.lse.shape)
+
+
+def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
+    options = example(options)
+    plan, (count, stacked, *_) = _plan(describe_example(args), options), options
+    return (args[0].shape[stacked:], plan.out), (args[count].shape[stacked:], plan.lse)
+
+
+_BRIDGE = Bridge("merge_states", _run, _results, 2)
 
 
 class _Plan(NamedTuple):
@@ -89,19 +108,12 @@ def _check(outs: list[Any], lses: list[Any]) -> None:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(
-    out_keys: tuple[Any, ...],
-    lse_keys: tuple[Any, ...],
-    target_key: tuple[Any, ...],
-    stacked: bool,
-    log_base: float,
-    out_dtype: torch.dtype | None,
-    pdl: str,
-) -> _Plan:
+def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
+    count, stacked, log_base, out_dtype, pdl = options
     need_choice("pdl", pdl, PDL_MODES)
     if not (isinstance(log_base, int | float) and 1 < log_base < math.inf):
         raise ValueError(f"log_base is {log_base!r}; it must be a number above 1, such as math.e or 2")
-    outs, lses = restore(out_keys), restore(lse_keys)
+    outs, lses = restore(key[:count]), restore(key[count:-1])
     counts, steps = (len(outs), len(lses)), (0, 0)
     if stacked:
         (one_out, out_step), (one_lse, lse_step) = _unstack("outs", outs[0]), _unstack("lses", lses[0])
@@ -113,7 +125,7 @@ def _plan(
         )
     _check(outs, lses)
     shape, device = outs[0].shape, outs[0].device
-    out = plan_output(restore(target_key)[0], out_dtype, outs[0].dtype, FLOATS, shape, device)
+    out = plan_output(restore(key)[-1], out_dtype, outs[0].dtype, FLOATS, shape, device)
     lse = Meta.fresh(lses[0].shape, torch.float32, device)
     target = launch.target_of(device)
     rows, leading = shape[:-1].numel(), len(shape) - 2

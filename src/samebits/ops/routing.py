@@ -5,14 +5,17 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from samebits.kernels.ranking import WARP
 from samebits.kernels.routing import RoutingArgs, RoutingConfig, routing_kernel
 from samebits.operands import FLOATS
 from samebits.ops import launch
-from samebits.ops.checks import Meta, describe, need_choice, need_count, need_rows, need_tensor, restore
-from samebits.ops.launch import LATENCY_REGISTERS, PDL_MODES, PLANS_KEPT, Launch, next_power_of_2
+from samebits.ops.bridge import Bridge, Results, describe_example, example
+from samebits.ops.checks import Meta, describe, need_choice, need_rows, need_tensor, restore
+from samebits.ops.launch import LATENCY_REGISTERS, PDL_MODES, PLANS_KEPT, Launch, allocate, next_power_of_2
 from samebits.reference import routing as reference
+from samebits.settings import check_size
 
 MAX_WIDTH, MAX_K = 2048, 32
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
@@ -37,6 +40,8 @@ def topk(x: torch.Tensor, k: int, *, pdl: str = "safe") -> tuple[torch.Tensor, t
 
     The order is that of a stable descending sort: ties go to the lower index, -0 equals +0, and NaN is first.
     """
+    if is_compiling():
+        return _BRIDGE.trace((x, None), (k, None, pdl))
     return run(x, None, k, None, pdl)
 
 
@@ -59,24 +64,44 @@ def route(
     the largest best. A weight is the score with no bias, over the sum of the k if `renormalize`, times
     `scale`. A NaN logit counts as -inf.
     """
-    return run(logits, bias, k, Recipe(score, renormalize, groups, keep_groups, scale), pdl)
+    recipe = (score, renormalize, groups, keep_groups, scale)
+    if is_compiling():
+        return _BRIDGE.trace((logits, bias), (k, recipe, pdl))
+    return run(logits, bias, k, recipe, pdl)
 
 
 def run(
-    x: torch.Tensor, bias: torch.Tensor | None, k: int, recipe: Recipe | None, pdl: str, warps: int = 0
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    k: int,
+    recipe: tuple[Any, ...] | None,
+    pdl: str,
+    warps: int = 0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`warps` overrides the rule's number for a row, which changes no result."""
+    """`recipe` has the fields of a `Recipe`.
+
+    `warps` overrides the rule's number for a row, which changes no result.
+    """
     plan = _plan(describe((x, bias)), k, recipe, pdl, warps)
     if plan.uneven:
         return run(x.contiguous(), bias, k, recipe, pdl, warps)
-    values, indices = plan.values.empty(), plan.indices.empty()
+    values, indices = allocate(plan.values), allocate(plan.indices)
     if plan.launch is not None:
-        plan.launch(RoutingArgs(x, bias, values, indices))
+        plan.launch((x, bias, values, indices))
     elif values.numel():
         found = reference.topk(x, k) if recipe is None else reference.route(x, bias, k, *recipe)
         values.copy_(found[0])
         indices.copy_(found[1])
     return values, indices
+
+
+def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
+    plan = _plan(describe_example(args), *example(options), 0)
+    shape = (*args[0].shape[:-1], options[0])
+    return (shape, plan.values), (shape, plan.indices)
+
+
+_BRIDGE = Bridge("routing", lambda args, options: run(*args, *options), _results, 2)
 
 
 class _Plan(NamedTuple):
@@ -92,10 +117,10 @@ def _check_recipe(logits: Meta, bias: Any, k: int, r: Recipe) -> None:
     need_choice("renormalize", r.renormalize, (True, False))
     if bias is not None:
         need_tensor("bias", bias, FLOATS, [width], logits.device)
-    need_count("groups", r.groups, 1, width)
+    check_size("groups", r.groups, 1, width)
     if width % r.groups:
         raise ValueError(f"groups is {r.groups}; it must divide the {width} experts")
-    need_count("keep_groups", r.keep_groups, 1, r.groups)
+    check_size("keep_groups", r.keep_groups, 1, r.groups)
     if k > (allowed := width // r.groups * r.keep_groups):
         raise ValueError(f"k is {k}; it must be at most the {allowed} experts of the groups that are kept")
     if not isinstance(r.scale, int | float) or not math.isfinite(r.scale):
@@ -103,15 +128,15 @@ def _check_recipe(logits: Meta, bias: Any, k: int, r: Recipe) -> None:
 
 
 @functools.lru_cache(PLANS_KEPT, typed=True)
-def _plan(key: tuple[Any, ...], k: int, recipe: Recipe | None, pdl: str, warps: int) -> _Plan:
-    x, bias = restore(key)
+def _plan(key: tuple[Any, ...], k: int, fields: tuple[Any, ...] | None, pdl: str, warps: int) -> _Plan:
+    (x, bias), recipe = restore(key), None if fields is None else Recipe(*fields)
     name, dtypes = ("x", (*FLOATS, torch.int32)) if recipe is None else ("logits", FLOATS)
     need_choice("pdl", pdl, PDL_MODES)
     need_rows(name, x, dtypes)
     *leading, width = x.shape
     if width > MAX_WIDTH:
         raise ValueError(f"{name} has {width} columns; it must have at most {MAX_WIDTH}")
-    need_count("k", k, 1, min(width, MAX_K))
+    check_size("k", k, 1, min(width, MAX_K))
     if recipe is not None:
         _check_recipe(x, bias, k, recipe)
     values = Meta.fresh([*leading, k], x.dtype if recipe is None else torch.float32, x.device)

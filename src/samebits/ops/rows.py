@@ -4,10 +4,12 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from samebits.kernels.rows import GROUP, LANES, RowsArgs, RowsConfig, rows_kernel
 from samebits.operands import FLOATS, FP8, Norm, Scale
 from samebits.ops import launch
+from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import (
     Meta,
     as_scale,
@@ -19,7 +21,15 @@ from samebits.ops.checks import (
     plan_output,
     restore,
 )
-from samebits.ops.launch import LATENCY_REGISTERS, PDL_MODES, PLANS_KEPT, Launch, cdiv, next_power_of_2
+from samebits.ops.launch import (
+    LATENCY_REGISTERS,
+    PDL_MODES,
+    PLANS_KEPT,
+    Launch,
+    allocate,
+    cdiv,
+    next_power_of_2,
+)
 from samebits.reference import rows as reference
 
 DYNAMIC_SCALES = ("token", "group")
@@ -31,7 +41,8 @@ def rms_norm(
     """RMSNorm over the last dimension of x [..., K], in float32 and rounded once. `out` may be x."""
     if not isinstance(norm, Norm):
         raise TypeError(f"norm is a {type(norm).__name__}; it must be a samebits.Norm")
-    return transform(RowsArgs(x, norm.weight, None, out), norm.eps, None, pdl)[0]
+    args, options = (x, norm.weight, None, out), (norm.eps, None, pdl)
+    return (_BRIDGE.trace(args, options, [-1]) if is_compiling() else run(args, options))[0]
 
 
 def quantize(
@@ -50,8 +61,12 @@ def quantize(
     weight, eps = norm_parts(norm)
     if isinstance(scale, str):
         need_choice("scale", scale, DYNAMIC_SCALES)
-        return transform(RowsArgs(x, weight, None, out), eps, scale, pdl)
-    return transform(RowsArgs(x, weight, as_scale(scale), out), eps, "static", pdl)
+    mode, static = (scale, None) if isinstance(scale, str) else ("static", as_scale(scale))
+    args, options = (x, weight, static, out), (eps, mode, pdl)
+    if not is_compiling():
+        return run(args, options)
+    stored, found = _BRIDGE.trace(args, options, [-1])
+    return stored, found if static is None else static
 
 
 def norm_parts(norm: Norm | None, name: str = "norm") -> tuple[torch.Tensor | None, float | None]:
@@ -62,43 +77,67 @@ def norm_parts(norm: Norm | None, name: str = "norm") -> tuple[torch.Tensor | No
     return norm.weight, norm.eps
 
 
-def transform(args: RowsArgs, eps: float | None, mode: str | None, pdl: str) -> tuple[torch.Tensor, Any]:
-    """Normalise if there is an `eps`, then quantise if there is a `mode`."""
-    plan = _plan(describe(args), eps, mode, pdl)
-    x, weight, scale, out = args
-    if out is None:
-        out = plan.out.empty()
-    if plan.launch is not None:
-        if plan.scales is not None:
-            scale = plan.scales.empty()
-        plan.launch(RowsArgs(x, weight, scale, out))
-    elif plan.uneven:
-        result, scale = transform(RowsArgs(x.contiguous(), weight, scale, None), eps, mode, pdl)
-        out.copy_(result)
-    else:
-        result, scale = reference.transform(x, weight, eps, mode, scale)
-        out.copy_(result)
-    return out, scale
+def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
+    """`args` are a `RowsArgs`. With options (eps, mode, pdl): normalise if eps, then quantise if mode."""
+    return _plan(describe(args), options).run(*args)
 
 
-class _Plan(NamedTuple):
+def plan_rows(x: Meta, weight: Any, scale: Any, options: tuple[Any, ...]) -> "RowsPlan":
+    """The plan for an op that normalises or quantises its own input."""
+    return _plan((x, weight, scale, None), options)
+
+
+class RowsPlan(NamedTuple):
+    options: tuple[Any, ...]
     out: Meta
-    scales: Meta | None = None
+    scales: Meta | None
     launch: Launch | None = None
     uneven: bool = False  # the rows of x or out are not evenly spaced
 
+    def run(self, x: torch.Tensor, weight: Any, scale: Any, out: Any) -> tuple[torch.Tensor, Any]:
+        if out is None:
+            out = allocate(self.out)
+        if self.launch is not None:
+            if self.scales is not None:
+                scale = allocate(self.scales)
+            self.launch((x, weight, scale, out))
+            return out, scale
+        if self.uneven:
+            result, scale = run((x.contiguous(), weight, scale, None), self.options)
+        else:
+            eps, mode, _ = self.options
+            result, scale = reference.transform(x, weight, eps, mode, scale)
+        return out.copy_(result), scale
 
-def scale_layout(x: Meta, mode: str | None) -> Meta | None:
+
+def _run_apart(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
+    """Without a static scale among the results, since an operator may not return its argument."""
+    out, scale = run(args, options)
+    return out, scale if args[2] is None else None
+
+
+def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
+    plan, x = _plan(describe_example(args), example(options)), args[0]
+    return (x.shape, plan.out), plan.scales and (_scale_shape(x.shape, options[1]), plan.scales)
+
+
+_BRIDGE = Bridge("rows", _run_apart, _results, 2)
+
+
+def _scale_shape(shape: torch.Size, mode: str | None) -> tuple[int, ...]:
+    return *shape[:-1], cdiv(shape[-1], GROUP.value) if mode == "group" else 1
+
+
+def _scale_layout(x: Meta, mode: str | None) -> Meta | None:
     """The scales that quantising x finds, if it finds any."""
-    if mode not in DYNAMIC_SCALES:
-        return None
-    count = cdiv(x.shape[-1], GROUP.value) if mode == "group" else 1
-    return Meta.fresh((*x.shape[:-1], count), torch.float32, x.device)
+    return (
+        Meta.fresh(_scale_shape(x.shape, mode), torch.float32, x.device) if mode in DYNAMIC_SCALES else None
+    )
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(key: tuple[Any, ...], eps: float | None, mode: str | None, pdl: str) -> _Plan:
-    x, weight, scale, out = restore(key)
+def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> RowsPlan:
+    (x, weight, scale, out), (eps, mode, pdl) = restore(key), options
     need_choice("pdl", pdl, PDL_MODES)
     need_rows("x", x, FLOATS)
     k, leading, device = x.shape[-1], len(x.shape) - 1, x.device
@@ -110,13 +149,12 @@ def _plan(key: tuple[Any, ...], eps: float | None, mode: str | None, pdl: str) -
     out = plan_output(out, None, dtype, [dtype], x.shape, device)
 
     target = launch.target_of(device)
-    rows = x.shape[:-1].numel()
+    rows, scales = x.shape[:-1].numel(), _scale_layout(x, mode)
     if target is None or not rows:
-        return _Plan(out)
+        return RowsPlan(options, out, scales)
     x_stride, out_stride = x.row_stride(leading), out.row_stride(leading)
     if x_stride is None or out_stride is None:
-        return _Plan(out, uneven=True)
-    scales = scale_layout(x, mode)
+        return RowsPlan(options, out, scales, uneven=True)
     strides = RowsArgs(
         (x_stride, x.strides[-1]),
         weight and weight.strides,
@@ -131,6 +169,5 @@ def _plan(key: tuple[Any, ...], eps: float | None, mode: str | None, pdl: str) -
     warps = min(max(next_power_of_2(k) // 512, 4), 16) if rows <= 128 else 4 if k <= 8192 else 8
     registers = min(LATENCY_REGISTERS, 2048 // warps)
     constants = (strides, rows, config)
-    return _Plan(
-        out, scales, Launch(rows_kernel, grid, constants, device, target, warps=warps, registers=registers)
-    )
+    kernel = Launch(rows_kernel, grid, constants, device, target, warps=warps, registers=registers)
+    return RowsPlan(options, out, scales, kernel)

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from samebits.kernels.sample import (
     BLOCK,
@@ -16,9 +17,10 @@ from samebits.kernels.sample import (
 )
 from samebits.operands import FLOATS
 from samebits.ops import launch
+from samebits.ops.bridge import Bridge, Results, describe_example
 from samebits.ops.cache import INDEX
 from samebits.ops.checks import Meta, describe, need_choice, need_tensor, restore, strides_of
-from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, cdiv
+from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate, cdiv
 from samebits.reference import sample as reference
 from samebits.settings import SETTINGS, check_setting
 
@@ -51,7 +53,9 @@ def sample(
         raise ValueError("seed is None; sampling at a temperature needs one, and a position that advances")
     greedy = not isinstance(temperature, torch.Tensor) and temperature == 0
     settings = (None if greedy else temperature, top_k, top_p, min_p, seed, sample_index, position)
-    return _run(logits, (*settings, None if tempered is False else tempered), None, out or (None, None), pdl)
+    tokens, scores = out or (None, None)
+    args = (logits, *settings, None if tempered is False else tempered, None, tokens, scores)
+    return _BRIDGE.trace(args, pdl, [-2, -1]) if is_compiling() else _run(args, pdl)
 
 
 def logprobs(
@@ -64,39 +68,52 @@ def logprobs(
     """The float32 log-probability of tokens [R] under logits [R, V], with the bits that `sample` gives."""
     if not isinstance(tokens, torch.Tensor):
         raise TypeError(f"tokens is a {type(tokens).__name__}; it must be a tensor")
-    return _run(logits, (temperature, *[None] * 7), tokens, (None, None), pdl)[1]
+    args = (logits, temperature, *[None] * 7, tokens, None, None)
+    return (_BRIDGE.trace(args, pdl) if is_compiling() else _run(args, pdl))[1]
 
 
-def _as_tensor(name: str, value: Any, logits: torch.Tensor) -> Any:
-    if value is None or isinstance(value, torch.Tensor) or not isinstance(logits, torch.Tensor):
+def _as_tensor(name: str, value: Any, logits: Any) -> Any:
+    if not isinstance(logits, torch.Tensor):
         return value
     check_setting(name, value)
     return torch.full(logits.shape[:1], value, dtype=_DTYPES[SETTINGS[name].kind][0], device=logits.device)
 
 
-def _run(
-    logits: torch.Tensor, settings: tuple[Any, ...], given: Any, out: tuple[Any, Any], pdl: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    named = {name: _as_tensor(name, value, logits) for name, value in zip(SETTINGS, settings, strict=True)}
-    args = SampleArgs(logits, **named, given=given, tokens=out[0], logprobs=out[1], blocks=None)
-    plan = _plan(describe(args), pdl)
-    tokens, scores = (meta.empty() if t is None else t for t, meta in zip(out, plan.out, strict=True))
+def _run(args: tuple[Any, ...], pdl: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """`args` are the fields of `SampleArgs` but the last, and a setting may be a number."""
+    logits, (given, tokens, scores) = args[0], args[-3:]
+    settings = [
+        value if value is None or isinstance(value, torch.Tensor) else _as_tensor(name, value, logits)
+        for name, value in zip(SETTINGS, args[1:-3], strict=True)
+    ]
+    plan = _plan(describe((logits, *settings, given, tokens, scores)), pdl)
+    tokens = allocate(plan.out[0]) if tokens is None else tokens
+    scores = allocate(plan.out[1]) if scores is None else scores
     if plan.blocks is not None:
-        pointers = args._replace(tokens=tokens, logprobs=scores, blocks=plan.blocks.empty())
+        pointers = (logits, *settings, given, tokens, scores, allocate(plan.blocks))
         for step in plan.launches:
             step(pointers)
     elif len(logits):
+        named = dict(zip(SETTINGS, settings, strict=True))
         for name, values in named.items():
             for value in [] if values is None else values.tolist():
                 check_setting(name, value)
-        temperature = args.temperature
+        temperature, tempered = named["temperature"], named["tempered"]
         if given is None:
             given = tokens.copy_(reference.pick(logits, **named))
-            temperature = (
-                None if temperature is None or args.tempered is None else temperature * args.tempered
-            )
+            temperature = None if temperature is None or tempered is None else temperature * tempered
         scores.copy_(reference.logprobs(logits, given, temperature))
     return tokens, scores
+
+
+def _results(args: tuple[Any, ...], pdl: str) -> Results:
+    """A number is checked when the op runs, so that the graph serves any seed or position."""
+    settings = [value if isinstance(value, torch.Tensor) else None for value in args[1:-3]]
+    plan = _plan(describe_example((args[0], *settings, *args[-3:])), pdl)
+    return [(args[0].shape[:1], meta) for meta in plan.out]
+
+
+_BRIDGE = Bridge("sample", _run, _results, 2)
 
 
 class _Plan(NamedTuple):
@@ -107,7 +124,7 @@ class _Plan(NamedTuple):
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(key: tuple[Any, ...], pdl: str) -> _Plan:
-    m = SampleArgs(*restore(key))
+    m = SampleArgs._make([*restore(key), None])
     need_choice("pdl", pdl, PDL_MODES)
     need_tensor("logits", m.logits, FLOATS, ["R", "V"])
     (rows, vocabulary), device = m.logits.shape, m.logits.device

@@ -1,0 +1,66 @@
+"""A cache on its way through a `Bridge`.
+
+A `v_cache` inside `k_cache` crosses as its width alone. As a tensor, the compiler could copy it apart from
+`k_cache`, or mishandle the writes to two inputs that overlap.
+"""
+
+from typing import Any
+
+import torch
+
+from samebits.attention_args import AttentionArgs
+from samebits.ops.bridge import define, example
+from samebits.ops.cache import WIDE_LATENT
+
+_FIRST_COLUMNS = "first columns of k_cache"
+
+
+def send(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[torch.Tensor]]:
+    """The fields of an `AttentionArgs` as the compiler is to see them, and the tensors that are written."""
+    width = _latent_width(args[1], args[2])
+    if width is not None:
+        args = (*args[:2], (_FIRST_COLUMNS, width), *args[3:])
+    a = AttentionArgs(*args)
+    stores = () if a.k is None else (a.k_cache, a.v_cache, a.k_scale, a.v_scale)
+    return args, [t for t in stores if isinstance(t, torch.Tensor) and t.dim() >= 3]
+
+
+def receive(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], bool]:
+    """The arguments that `send` was given, and whether their cache is latent."""
+    k_cache, v_cache = args[1:3]
+    if isinstance(v_cache, tuple) and v_cache[:1] == (_FIRST_COLUMNS,):
+        return (*args[:2], k_cache.narrow(3, 0, v_cache[1]), *args[3:]), True
+    return args, False
+
+
+def _latent_width(k: Any, v: Any) -> int | None:
+    """The width of v if `is_latent`, for traced code, which can read no address or offset."""
+    if not (isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor) and k.dim() == v.dim() == 4):
+        return None
+    if v.shape[3] >= k.shape[3] or (k.shape[:3], k.stride(), k.dtype) != (v.shape[:3], v.stride(), v.dtype):
+        return None
+    if (k.shape[3], v.shape[3]) != WIDE_LATENT:
+        return v.shape[3] if _same_start(k, v).dim() else None
+    # No other cache has these sizes, so a check will do, which keeps v out of the graph's inputs.
+    # The module is slow to import, and the compiler has it loaded.
+    from torch._dynamo.comptime import comptime
+
+    comptime(_need_same_start)
+    return WIDE_LATENT[1]
+
+
+def _start_together(k: torch.Tensor, v: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(k, v) and example(k.storage_offset()) == example(v.storage_offset())
+
+
+def _need_same_start(frame: Any) -> None:
+    if not _start_together(frame.get_local("k").as_fake(), frame.get_local("v").as_fake()):
+        raise ValueError("v_cache does not start where k_cache does; it must be k_cache[..., :512]")
+
+
+def _answer_by_rank(k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """Traced code can read a result's rank. Nothing uses the result itself, so it leaves the graph."""
+    return k.new_empty([1] if _start_together(k, v) else [])
+
+
+_same_start = define("same_start", "(Tensor k, Tensor v) -> Tensor", _answer_by_rank, _answer_by_rank)
