@@ -5,6 +5,7 @@ from functools import partial
 
 from samebits.bench.attention import decode_suite, merge_suite, prefill_suite, sharing_suite
 from samebits.bench.experts import experts_suite, routing_suite
+from samebits.bench.host import host_suite
 from samebits.bench.linear import FORMATS, MAIN, UNSEEN, linear_suite
 from samebits.bench.report import Measurement
 from samebits.bench.speculation import draft_step_suite, speculation_suite
@@ -20,6 +21,7 @@ SUITES: dict[str, Callable[[str], Iterator[Measurement]]] = {
     "merge": merge_suite,
     "routing": routing_suite,
     "experts": experts_suite,
+    "host": host_suite,
     "draft-step": draft_step_suite,
     "speculation": speculation_suite,
 }
