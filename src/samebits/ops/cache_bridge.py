@@ -37,9 +37,11 @@ def _latent_width(k: Any, v: Any) -> int | None:
     """The width of v if `is_latent`, for traced code, which can read no address or offset."""
     if not (isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor) and k.dim() == v.dim() == 4):
         return None
-    if v.shape[3] >= k.shape[3] or (k.shape[:3], k.stride(), k.dtype) != (v.shape[:3], v.stride(), v.dtype):
+    if v.shape[3] >= k.shape[3] or k.dtype != v.dtype:
         return None
-    if (k.shape[3], v.shape[3]) != WIDE_LATENT:
+    if _differ((*k.shape[:3], *k.stride()), (*v.shape[:3], *v.stride())):
+        return None
+    if _differ((k.shape[3], v.shape[3]), WIDE_LATENT):
         return v.shape[3] if _same_start(k, v).dim() else None
     # No other cache has these sizes, so a check will do, which keeps v out of the graph's inputs.
     # The module is slow to import, and the compiler has it loaded.
@@ -49,8 +51,17 @@ def _latent_width(k: Any, v: Any) -> int | None:
     return WIDE_LATENT[1]
 
 
+def _differ(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """One pair at a time: comparing whole tuples leaves nodes in the graph, which would keep v in it."""
+    for a, b in zip(first, second, strict=True):  # noqa: SIM110
+        if a != b:
+            return True
+    return False
+
+
 def _start_together(k: torch.Tensor, v: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(k, v) and example(k.storage_offset()) == example(v.storage_offset())
+    shared = torch._C._is_alias_of(k, v)  # type: ignore[attr-defined]
+    return shared and example(k.storage_offset()) == example(v.storage_offset())
 
 
 def _need_same_start(frame: Any) -> None:
