@@ -30,7 +30,7 @@ def check_setting(name: str, value: Any) -> None:
 
 
 def check_size(name: str, value: Any, least: int = 1, most: int | None = None) -> None:
-    if not isinstance(value, int) or value < least or (most is not None and value > most):
+    if type(value) is not int or value < least or (most is not None and value > most):
         needs = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} is {value!r}; it must be an integer {needs}")
 

@@ -34,6 +34,13 @@ def _chain(a, b, acc):
     return interpreter.TensorHandle(total, tl.float32)
 
 
+def _fused(self, x, y, z):
+    """With one rounding, or nearly: float64 holds the product exactly."""
+    return interpreter.TensorHandle(
+        (x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+    )
+
+
 def _call_helper(self, *args, **kwargs):
     """Triton patches its language again on each call of a helper, which is most of a test's time."""
     if self.fn.__module__ not in _patched:
@@ -70,6 +77,7 @@ def install():
 
     interpreter.InterpretedFunction.__call__ = _call_helper
     builder.create_inline_asm = assemble
+    builder.create_fma = _fused
     builder.cast_impl = cast_bf16
     builder.create_fp_to_fp = lambda self, source, dtype, rounding: cast_bf16(self, source, dtype)
     builder.binary_op = binary_bf16

@@ -95,8 +95,8 @@ class Decoder:
         if spec.temperature:
             positions = batch.positions(len(tokens))
             temperature = Temperature(positions, spec.heads * spec.head_dim, *spec.temperature)
-        # `index_select` would take a few tokens one after another.
-        hidden = self.weights.embedding.gather(0, tokens[:, None].expand(-1, spec.hidden))
+        # On a GPU, `index_select` would take a few tokens one after another.
+        hidden = self.weights.embedding[tokens]
         if spec.embedding_scale != 1:
             hidden *= spec.embedding_scale
         for index in self.distinct_layers() if brief else range(len(self.weights.layers)):
