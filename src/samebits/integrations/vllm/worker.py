@@ -1,0 +1,75 @@
+"""The worker that selects all of the plugin: vLLM's own, with our kernels put in the model that it loads."""
+
+from itertools import product
+from typing import Any
+
+import torch
+import vllm
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.v1.worker import gpu_worker
+
+from samebits.integrations.vllm import backend_member
+from samebits.integrations.vllm.backend import Impl
+from samebits.integrations.vllm.fusion import fuse
+from samebits.integrations.vllm.layers import take_over
+from samebits.integrations.vllm.paged import Step
+from samebits.integrations.vllm.refusals import check_settings
+from samebits.ops.launch import cdiv, compile_ahead
+
+# vLLM prints only what is logged under its own name.
+logger = init_logger("vllm.samebits")
+
+
+def _doublings(most: int) -> list[int]:
+    """Schedules change at powers of two."""
+    return sorted({min(1 << power, most) for power in range(most.bit_length() + 1)})
+
+
+class Worker(gpu_worker.Worker):
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        check_settings(vllm_config, vllm.__version__, envs.VLLM_BATCH_INVARIANT)
+        if vllm_config.attention_config.backend is None and not vllm_config.model_config.use_mla:
+            vllm_config.attention_config.backend = backend_member()
+        super().__init__(vllm_config, *args, **kwargs)
+
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        ours, theirs = take_over(self.get_model())
+        ours["attention"] = len(self._attention_layers())
+        ours["fused decoder"] = fuse(self.get_model(), self.model_config)
+        logger.info("Layers on samebits: %s. Left to vLLM: %s.", dict(ours), dict(theirs))
+
+    def compile_or_warm_up_model(self) -> Any:
+        """Our kernels compile side by side first, where vLLM's warm-up would meet a few of them in turn."""
+        with compile_ahead(self.device), torch.inference_mode():
+            for tokens in _doublings(self.scheduler_config.max_num_batched_tokens):
+                _, last = self.model_runner._dummy_run(tokens, skip_eplb=True)
+                if last is not None and not self.model_runner.is_pooling_model:
+                    self.get_model().compute_logits(last)
+            kinds = {
+                (a.num_heads, a.head_size, a.sliding_window, a.kv_cache_dtype, a.impl.stores): a
+                for a in self._attention_layers()
+            }
+            for layer in kinds.values():
+                self._ask_for_attention(layer)
+        return super().compile_or_warm_up_model()
+
+    def _attention_layers(self) -> list[Any]:
+        return [m for m in self.get_model().modules() if isinstance(getattr(m, "impl", None), Impl)]
+
+    def _ask_for_attention(self, layer: Any) -> None:
+        """vLLM's dummy steps have as many sequences as they can. These have any number, all of length 0."""
+        limits, context = self.scheduler_config, self.model_config.max_model_len
+        most = limits.max_num_batched_tokens
+        heads = [layer.num_heads, layer.num_kv_heads, layer.num_kv_heads]
+        qkv = torch.zeros(most, sum(heads), layer.head_size, dtype=layer.dtype, device=self.device)
+        out = qkv.new_empty(most, layer.num_heads, layer.head_size)
+        pages = cdiv(context, layer.kv_cache.shape[2])
+        table = qkv.new_zeros(limits.max_num_seqs, pages, dtype=torch.int32)
+        zeros = table.new_zeros(limits.max_num_seqs + 1)
+        for count, longest in product(_doublings(limits.max_num_seqs), _doublings(min(most, context))):
+            # All of that length, and one of it among decoding ones.
+            for tokens in {min(count * longest, most), min(count - 1 + longest, most)}:
+                step = Step(tokens, zeros[:count], table[:count], zeros[: count + 1], longest, context)
+                layer.impl.forward(layer, *qkv.split(heads, 1), layer.kv_cache, step, out)

@@ -1,0 +1,124 @@
+"""vLLM's engine with the plugin. The runs on the CPU are slow, and stand in for none of those on a GPU."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from samebits.integrations.vllm import BACKEND
+from tests.integrations.vllm_engine import run
+from tests.support.checkpoints import CPU, TINY, save_tiny
+from tests.support.moe_checkpoints import MIXTURES
+from tests.support.prompts import MODEL, random_prompts
+
+pytestmark = [pytest.mark.large, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
+LAYERS = TINY["num_hidden_layers"]
+DENSE = {"linear": 4 * LAYERS + 1, "rms_norm": 2 * LAYERS + 1, "attention": LAYERS, "swiglu": LAYERS}
+ROUTED = {"linear": 3 * LAYERS + 1, "rms_norm": 2 * LAYERS + 1, "attention": LAYERS, "experts": LAYERS}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def device(request):
+    return torch.device(request.param)
+
+
+def batches_of(count):
+    """Each prompt alone, then batches of several sizes in another order."""
+    return [[i] for i in range(count)] + [list(range(size))[::-1] for size in range(2, count, 3)]
+
+
+def assert_any_batch_agrees(result):
+    together = result["together"]
+    for batch, answers in zip(batches_of(len(together)), result["apart"], strict=True):
+        assert answers == [together[i] for i in batch], batch
+
+
+def assert_rescoring_agrees(result):
+    for answer, scores in zip(result["together"], result["scores"], strict=True):
+        assert scores[-len(answer) :] == [logprob for _, logprob in answer]
+
+
+@torch.no_grad()
+def their_scores(folder, dtype, text):
+    logits = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_kernels=False)(text[None]).logits
+    return logits[0, :-1].float().log_softmax(-1).gather(1, text[1:, None])[:, 0]
+
+
+def check_tiny(folder, device, calls, slack=2, **options):
+    """A near tie in a router may upset a few tokens, so the errors compared are not the largest."""
+    prompts = random_prompts(20 if device.type == "cuda" else 6, TINY["vocab_size"], 90)
+    result = run(folder, device, prompts, 8, batches_of(len(prompts)), **options)
+    assert result["calls"] == calls
+    assert_any_batch_agrees(result)
+    text = torch.tensor(max(result["texts"], key=len))
+    exact, peer = (their_scores(folder, dtype, text) for dtype in (torch.float32, torch.bfloat16))
+    ours = torch.tensor(max(result["scores"], key=len))
+    assert (ours - exact).abs().quantile(0.8) < slack * (peer - exact).abs().quantile(0.8)
+    return result
+
+
+@pytest.mark.real_model
+@pytest.mark.xdist_group("vllm")
+class TestRealModel:
+    @pytest.fixture(scope="class")
+    def result(self, device):
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        chat = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=False)
+        count, longest, tokens = (20, 150, 24) if device.type == "cuda" else (3, 6, 8)
+        prompts = [chat, *random_prompts(count - 1, len(tokenizer), longest)]
+        result = run(MODEL, device, prompts, tokens, batches_of(count))
+        return result | {"answer": tokenizer.decode([token for token, _ in result["together"][0]])}
+
+    def test_it_answers_sensibly(self, result):
+        assert "Paris" in result["answer"]
+
+    def test_any_batch_gives_the_same_tokens_and_bits(self, result):
+        assert_any_batch_agrees(result)
+
+    def test_rescoring_gives_the_same_bits(self, result):
+        assert_rescoring_agrees(result)
+
+    def test_every_layer_runs_on_our_ops(self, result):
+        assert result["calls"] == {"linear": 121, "rms_norm": 61, "attention": 30, "swiglu": 30}
+
+
+def test_a_mixture_of_experts(tmp_path, device):
+    """This one names the backend, which only the entry point can have made known by then."""
+    folder = save_tiny(tmp_path, "qwen3_moe", **MIXTURES["qwen3_moe"])
+    check_tiny(folder, device, ROUTED, attention_backend=BACKEND)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings", "calls"),
+    [
+        ("qwen2", {}, DENSE),
+        ("qwen3", {}, DENSE),
+        ("mistral", {"sliding_window": 40}, DENSE),
+        ("mixtral", MIXTURES["mixtral"], ROUTED),
+        # Not fused, and with norms that are left to vLLM.
+        (
+            "gemma2",
+            {"head_dim": 32, "sliding_window": 40, "attn_logit_softcapping": 1.0},
+            {"linear": DENSE["linear"], "attention": LAYERS},
+        ),
+    ],
+)
+def test_families(tmp_path, family, settings, calls):
+    assert_rescoring_agrees(check_tiny(save_tiny(tmp_path, family, **settings), CPU, calls))
+
+
+@pytest.mark.slow
+def test_an_fp8_cache(tmp_path, device):
+    assert_rescoring_agrees(check_tiny(save_tiny(tmp_path), device, DENSE, 10, kv_cache_dtype="fp8"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_torch_compile(tmp_path, family):
+    check_tiny(save_tiny(tmp_path, family), CPU, DENSE, compilation_config={"mode": 3})
