@@ -12,9 +12,10 @@ from typing import NamedTuple
 import typer
 
 from samebits import checkpoint
-from samebits.bench.models import BATCHES, PROMPT_TOKENS, REPEATS, SHAPES
+from samebits.bench.models import SHAPES
 from samebits.bench.report import Measurement
 from samebits.bench.speculation_prompts import PROMPTS
+from samebits.bench.steps import BATCHES, PROMPT_TOKENS, REPEATS
 from samebits.engine.pacing import Form
 from samebits.engine.request import Completion, SamplingParams
 from samebits.llm import LLM, pick_device
