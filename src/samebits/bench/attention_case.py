@@ -19,7 +19,7 @@ DRAFTS = {"chain": (1, 3, 7, 15, 31, 63, 127, 255), "tree": (1, 3, 5, 11, 19, 37
 
 
 class Shape(NamedTuple):
-    """`batch` sequences of one length in shuffled pages, with 32 query heads and 8 KV heads of 128."""
+    """`batch` sequences of one length in shuffled pages, with heads of 128."""
 
     batch: int
     length: int
@@ -27,14 +27,15 @@ class Shape(NamedTuple):
     fp8: bool = False
     drafts: str | None = None
     prefix: int = 0  # keys that all the sequences share
-    latent: bool = False  # 128 query heads on one of 576, in place of the usual heads
+    latent: bool = False  # 128 query heads on one of 576, in place of `heads`
+    heads: tuple[int, int] = (32, 8)  # query and KV
 
 
 class AttentionCase:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        batch, length, queries, fp8, drafts, prefix, latent = shape
-        heads, kv_heads, d, self.dv = (128, 1, 576, 512) if latent else (32, 8, 128, 128)
+        batch, length, queries, fp8, drafts, prefix, latent, counts = shape
+        heads, kv_heads, d, self.dv = (128, 1, 576, 512) if latent else (*counts, 128, 128)
         dtype, sides = FP8 if fp8 else torch.bfloat16, 1 if latent else 2
         self.bytes = (prefix + batch * (length - prefix)) * sides * kv_heads * d * dtype.itemsize
         self.copies, self.calls = (copies_for(self.bytes), 16) if queries < length else (1, 4)

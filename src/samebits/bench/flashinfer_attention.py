@@ -45,7 +45,8 @@ def decode(case: AttentionCase) -> Call:
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
         _scratch(), "HND", use_tensor_cores=True, backend="fa2"
     )
-    wrapper.plan(*_ragged(case.table, case.shape.length), 32, 8, 128, PAGE_SIZE, q_data_type=case.q.dtype)
+    pages = _ragged(case.table, case.shape.length)
+    wrapper.plan(*pages, *case.shape.heads, 128, PAGE_SIZE, q_data_type=case.q.dtype)
     return lambda index: wrapper.run(case.q, case.storage[index].unbind())
 
 
