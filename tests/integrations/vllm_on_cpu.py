@@ -48,4 +48,4 @@ class Worker(worker.Worker, CPUWorker):
     pass
 
 
-OPTIONS = {"worker_cls": f"{__name__}.Worker", "compilation_config": {"mode": 0}}
+OPTIONS = {"worker_cls": f"{__name__}.Worker", "compilation_config": {"mode": 0, "custom_ops": ["none"]}}

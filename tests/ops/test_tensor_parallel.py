@@ -1,11 +1,14 @@
 """One GPU's share of a layer under tensor parallelism: as accurate as torch, and the same in any batch."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import samebits as sb
 from samebits.bench.tensor_parallel import HEAD_SIZE, SHARES, WAYS
+from samebits.ops.launch import compile_ahead
 from tests.support.asserts import assert_as_accurate, assert_same_bits
 from tests.support.caches import attend, plain_attention, random_sequence
 from tests.support.mixtures import random_mixture
@@ -18,8 +21,14 @@ ROWS, PARTS = 200, (slice(5, 6), slice(100, 108))
 
 @pytest.mark.parametrize("share", SHARES)
 def test_linear(share):
-    for part, (n, k) in SHARES[share].weights().items():
-        x, weight = torch.randn(ROWS, k, device=GPU, dtype=BF16), torch.randn(n, k, device=GPU, dtype=BF16)
+    operands = {
+        part: [torch.randn(rows, k, device=GPU, dtype=BF16) for rows in (ROWS, n)]
+        for part, (n, k) in SHARES[share].weights().items()
+    }
+    with compile_ahead(GPU):
+        for (x, weight), rows in product(operands.values(), (slice(None), *PARTS)):
+            sb.linear(x[rows], weight)
+    for part, (x, weight) in operands.items():
         whole = sb.linear(x, weight)
         assert_as_accurate(whole, F.linear(x, weight), F.linear(x.to(F64), weight.to(F64)))
         for rows in PARTS:

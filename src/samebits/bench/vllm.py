@@ -30,7 +30,7 @@ FAILED = "failed"
 # Room for the largest batch, and for the rounding of its pages.
 CACHE_TOKENS = max(BATCHES) * (PROMPT_TOKENS + 2 * STEPS)
 # What an engine takes beside its weights and cache: a CUDA context, activations and graphs.
-WORKING_BYTES = 6 << 30
+WORKING_BYTES = 4 << 30
 # How long an engine may take to start, and again to be timed.
 PATIENCE_SECONDS = 600
 

@@ -14,6 +14,7 @@ from vllm.v1.attention.backend import (
     AttentionMetadataBuilder,
     MultipleOf,
 )
+from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from samebits.integrations.vllm import BACKEND
 from samebits.integrations.vllm.paged import Step, attend
@@ -129,6 +130,11 @@ class Backend(AttentionBackend):
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
         return PAGE_SIZE
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        """Any will do. The kernels are tuned on the one that keeps a head's tokens together."""
+        return tuple(sorted(KVCacheLayout, key=lambda layout: layout is not KVCacheLayout.LBHNC))
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:

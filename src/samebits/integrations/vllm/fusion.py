@@ -19,7 +19,13 @@ from samebits.operands import Norm, Rope
 
 # vLLM runs some families from transformers' code, and others from its own.
 _TRANSFORMERS = {"llama": "Llama", "qwen2": "Qwen2"}
-_NATIVE = {"mistral": "Mistral", "mixtral": "Mixtral", "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe"}
+_NATIVE = {
+    "llama": "Llama",
+    "mistral": "Mistral",
+    "mixtral": "Mixtral",
+    "qwen3": "Qwen3",
+    "qwen3_moe": "Qwen3Moe",
+}
 _FAMILIES = {
     **{f"transformers.models.{file}.modeling_{file}": name for file, name in _TRANSFORMERS.items()},
     **{f"vllm.model_executor.models.{file}": name for file, name in _NATIVE.items()},
