@@ -12,9 +12,9 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM
 
-from samebits.bench.models import REPEATS, Generate
 from samebits.bench.report import Measurement
 from samebits.bench.speculation import SMALL
+from samebits.bench.steps import REPEATS, Generate
 from samebits.engine.request import SamplingParams
 from samebits.llm import LLM
 
