@@ -2,7 +2,8 @@
 
 import pytest
 
-from samebits.bench.models import SHAPES, step_bytes
+from samebits.bench.models import step_bytes
+from samebits.bench.shapes import SHAPES
 from samebits.checkpoint import random_checkpoint
 from samebits.checkpoint.config import read_spec
 from tests.support.checkpoints import CPU

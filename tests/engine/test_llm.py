@@ -10,7 +10,7 @@ import torch
 import triton
 
 import samebits as sb
-from samebits.bench.models import SHAPES
+from samebits.bench.shapes import SHAPES
 from samebits.checkpoint import load, random_checkpoint
 from tests.support.checkpoints import save_tiny, their_logits
 from tests.support.engines import VOCABULARY

@@ -178,6 +178,12 @@ def test_inductor_appends_to_views_in_place(name, device):
         assert_same_leaves((got, store), (function(*args, outside(twin)), twin))
 
 
+def test_appending_to_interleaved_arguments_is_refused():
+    store, new = random("cpu", 4, 2, 16, 2, 64), random("cpu", 4, 2, 64)
+    with pytest.raises(Exception, match="interleave in memory"):
+        compiled(sb.append_kv, "inductor")(new, new, store[:, 0], store[:, 1], ints([3] * 4, "cpu"))
+
+
 class Layer(torch.nn.Module):
     """With a parameter that asks for a gradient, records made in both places, and a cache of its own."""
 

@@ -11,73 +11,13 @@ import torch
 from samebits import checkpoint
 from samebits.bench import vllm
 from samebits.bench.report import ABSENT, Measurement
+from samebits.bench.shapes import SHAPES
 from samebits.bench.steps import BATCHES, PREFILL_BATCH, PROMPT_TOKENS, STEPS, time_cases
 from samebits.engine.request import SamplingParams
 from samebits.llm import LLM
 from samebits.models.cache import PAGE_SIZE, page_bytes
 from samebits.models.spec import Projection, Spec, Weights
 from samebits.operands import Mxfp4Weight
-
-
-def _llama(hidden: int, mlp: int, layers: int, tied: bool) -> dict[str, Any]:
-    return {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
-        "dtype": "bfloat16",
-        "vocab_size": 128256,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_hidden_layers": layers,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "tie_word_embeddings": tied,
-    }
-
-
-_QWEN3_30B = {
-    "model_type": "qwen3_moe",
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "dtype": "bfloat16",
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "norm_topk_prob": True,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "max_position_embeddings": 40960,
-    "rope_theta": 1e6,
-}
-_GPT_OSS_20B = {
-    "model_type": "gpt_oss",
-    "architectures": ["GptOssForCausalLM"],
-    "dtype": "bfloat16",
-    "vocab_size": 201088,
-    "hidden_size": 2880,
-    "intermediate_size": 2880,
-    "num_local_experts": 32,
-    "num_experts_per_tok": 4,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "sliding_window": 128,
-    "max_position_embeddings": 131072,
-    "quantization_config": {"quant_method": "mxfp4"},
-}
-
-# Timed with random weights.
-SHAPES = {
-    "llama-3.2-1b": _llama(2048, 8192, 16, True),
-    "llama-3.1-8b": _llama(4096, 14336, 32, False),
-    "qwen3-30b-a3b": _QWEN3_30B,
-    "gpt-oss-20b": _GPT_OSS_20B,
-}
 
 
 def _matrix_bytes(*projections: Projection) -> int:
@@ -110,7 +50,7 @@ def _time_ours(model: str, quantize: str | None) -> tuple[list[float], float, li
         loaded = checkpoint.load(model, device, quantize=quantize)
     torch.cuda.synchronize()
     size, start = torch.cuda.memory_allocated() - held, time.perf_counter()
-    llm = LLM(loaded)
+    llm = LLM(loaded, speculate=False)
     ready = (time.perf_counter() - start) * 1e6
     times = time_cases(
         lambda prompts, n: llm.generate(prompts, SamplingParams(max_tokens=n, ignore_eos=True)),

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from samebits.bench.models import SHAPES
 from samebits.bench.report import Measurement
+from samebits.bench.shapes import SHAPES
 from samebits.bench.steps import REPEATS
 from samebits.integrations.transformers import patch
 from samebits.ops.launch import compile_ahead

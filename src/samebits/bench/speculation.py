@@ -12,8 +12,8 @@ from typing import NamedTuple
 import typer
 
 from samebits import checkpoint
-from samebits.bench.models import SHAPES
 from samebits.bench.report import Measurement
+from samebits.bench.shapes import SHAPES
 from samebits.bench.speculation_prompts import PROMPTS
 from samebits.bench.steps import BATCHES, PROMPT_TOKENS, REPEATS
 from samebits.engine.pacing import Form

@@ -4,6 +4,7 @@ A `v_cache` inside `k_cache` crosses as its width alone. As a tensor, the compil
 `k_cache`, or mishandle the writes to two inputs that overlap.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ def send(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[torch.Tensor]]:
     if width is not None:
         args = (*args[:2], (_FIRST_COLUMNS, width), *args[3:])
     a = AttentionArgs(*args)
+    if a.k is not None:
+        _check_written(a.k_cache, a.v_cache)
+        _check_written(a.k_scale, a.v_scale)
     stores = () if a.k is None else (a.k_cache, a.v_cache, a.k_scale, a.v_scale)
     return args, [t for t in stores if isinstance(t, torch.Tensor) and t.dim() >= 3]
 
@@ -31,6 +35,41 @@ def receive(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], bool]:
     if isinstance(v_cache, tuple) and v_cache[:1] == (_FIRST_COLUMNS,):
         return (*args[:2], k_cache.narrow(3, 0, v_cache[1]), *args[3:]), True
     return args, False
+
+
+def _check_written(k: Any, v: Any) -> None:
+    if isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor) and min(k.dim(), v.dim()) >= 3:
+        _while_tracing(_need_apart, k, v)
+
+
+def _while_tracing(check: Callable[[Any], None], k: torch.Tensor, v: torch.Tensor) -> None:
+    """Call `check` in the compiler, with a frame from which it can get `k` and `v`."""
+    # The module is slow to import, and the compiler has it loaded.
+    from torch._dynamo.comptime import comptime
+
+    comptime(check)
+
+
+def _need_apart(frame: Any) -> None:
+    """torch remakes overlapping inputs from one base, at the offsets of the call that it compiled."""
+    pair = frame.get_local("k"), frame.get_local("v")
+    k, v = (x.as_fake() for x in pair)
+    inputs = all(x.as_proxy().node.op == "placeholder" for x in pair)
+    if inputs and torch._C._is_alias_of(k, v) and _start(k) <= _end(v) and _start(v) <= _end(k):  # type: ignore[attr-defined]
+        raise ValueError(
+            "k_cache and v_cache, or their scales, are written and interleave in memory; pass the tensor "
+            "that holds both to the compiled function, and slice it there"
+        )
+
+
+def _start(x: torch.Tensor) -> int:
+    return example(x.storage_offset())
+
+
+def _end(x: torch.Tensor) -> int:
+    return _start(x) + sum(
+        (n - 1) * step for n, step in zip(example(x.shape), example(x.stride()), strict=True)
+    )
 
 
 def _latent_width(k: Any, v: Any) -> int | None:
@@ -44,10 +83,7 @@ def _latent_width(k: Any, v: Any) -> int | None:
     if _differ((k.shape[3], v.shape[3]), WIDE_LATENT):
         return v.shape[3] if _same_start(k, v).dim() else None
     # No other cache has these sizes, so a check will do, which keeps v out of the graph's inputs.
-    # The module is slow to import, and the compiler has it loaded.
-    from torch._dynamo.comptime import comptime
-
-    comptime(_need_same_start)
+    _while_tracing(_need_same_start, k, v)
     return WIDE_LATENT[1]
 
 
@@ -61,7 +97,7 @@ def _differ(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
 
 def _start_together(k: torch.Tensor, v: torch.Tensor) -> bool:
     shared = torch._C._is_alias_of(k, v)  # type: ignore[attr-defined]
-    return shared and example(k.storage_offset()) == example(v.storage_offset())
+    return shared and _start(k) == _start(v)
 
 
 def _need_same_start(frame: Any) -> None:

@@ -1,0 +1,72 @@
+"""The configs of the models that are timed with random weights."""
+
+from typing import Any
+
+
+def _dense(
+    family: str,
+    vocabulary: int,
+    widths: tuple[int, int],
+    layers: int,
+    heads: tuple[int, int, int],
+    tied: bool,
+) -> dict[str, Any]:
+    return {
+        "model_type": family.lower(),
+        "architectures": [f"{family}ForCausalLM"],
+        "dtype": "bfloat16",
+        "vocab_size": vocabulary,
+        **dict(zip(("hidden_size", "intermediate_size"), widths, strict=True)),
+        "num_hidden_layers": layers,
+        **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": tied,
+    }
+
+
+_QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+}
+_GPT_OSS_20B = {
+    "model_type": "gpt_oss",
+    "architectures": ["GptOssForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "max_position_embeddings": 131072,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+
+SHAPES = {
+    "llama-3.2-1b": _dense("Llama", 128256, (2048, 8192), 16, (32, 8, 64), True),
+    "llama-3.1-8b": _dense("Llama", 128256, (4096, 14336), 32, (32, 8, 128), False),
+    "qwen3-30b-a3b": _QWEN3_30B,
+    "gpt-oss-20b": _GPT_OSS_20B,
+    # Nothing was tuned on these.
+    "qwen3-0.6b": _dense("Qwen3", 151936, (1024, 3072), 28, (16, 8, 128), True),
+    "qwen2.5-7b": _dense("Qwen2", 152064, (3584, 18944), 28, (28, 4, 128), False),
+    "qwen3-32b": _dense("Qwen3", 151936, (5120, 25600), 64, (64, 8, 128), False),
+}
