@@ -1,6 +1,7 @@
 """Random operands for timing one `attention` or `merge_states` problem."""
 
 import functools
+import random
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ DRAFTS = {"chain": (1, 3, 7, 15, 31, 63, 127, 255), "tree": (1, 3, 5, 11, 19, 37
 
 
 class Shape(NamedTuple):
-    """`batch` sequences of one length in shuffled pages, with 32 query heads and 8 KV heads of 128."""
+    """`batch` sequences of up to `length` keys, in shuffled pages."""
 
     batch: int
     length: int
@@ -27,26 +28,38 @@ class Shape(NamedTuple):
     fp8: bool = False
     drafts: str | None = None
     prefix: int = 0  # keys that all the sequences share
-    latent: bool = False  # 128 query heads on one of 576, in place of the usual heads
+    latent: bool = False  # 128 query heads on one of 576, in place of `heads`
+    heads: tuple[int, int] = (32, 8)  # query and KV
+    head_size: int = 128
+    half: torch.dtype = torch.bfloat16
+    shortest: int | None = None  # if given, the lengths go from this to `length` in equal ratios
+
+    def lengths(self) -> list[int]:
+        """In no order, but the same on every run."""
+        if self.shortest is None:
+            return [self.length] * self.batch
+        ratio = (self.length / self.shortest) ** (1 / (self.batch - 1))
+        lengths = [round(self.shortest * ratio**index) for index in range(self.batch)]
+        return random.Random(0).sample(lengths, self.batch)
 
 
 class AttentionCase:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        batch, length, queries, fp8, drafts, prefix, latent = shape
-        heads, kv_heads, d, self.dv = (128, 1, 576, 512) if latent else (32, 8, 128, 128)
-        dtype, sides = FP8 if fp8 else torch.bfloat16, 1 if latent else 2
-        self.bytes = (prefix + batch * (length - prefix)) * sides * kv_heads * d * dtype.itemsize
+        batch, length, queries, fp8, drafts, prefix, latent, counts, head_size, half, _ = shape
+        heads, kv_heads, d, self.dv = (128, 1, 576, 512) if latent else (*counts, head_size, head_size)
+        dtype, sides, lengths = FP8 if fp8 else half, 1 if latent else 2, shape.lengths()
+        self.bytes = (sum(lengths) - (batch - 1) * prefix) * sides * kv_heads * d * dtype.itemsize
         self.copies, self.calls = (copies_for(self.bytes), 16) if queries < length else (1, 4)
 
         shared, own = prefix // PAGE_SIZE, cdiv(length - prefix, PAGE_SIZE)
         pages = torch.randperm(shared + batch * own, device="cuda", dtype=torch.int32)
         self.table = torch.cat([pages[:shared].expand(batch, -1), pages[shared:].view(batch, own)], 1)
         size = (self.copies, sides, len(pages), kv_heads, PAGE_SIZE, d)
-        self.storage = torch.randn(size, device="cuda", dtype=torch.bfloat16).to(dtype)
+        self.storage = torch.randn(size, device="cuda", dtype=half).to(dtype)
         self.caches = [(copy[0], copy[-1, ..., : self.dv]) for copy in self.storage.transpose(3, 4)]
-        self.lengths = pages.new_full([batch], length)
-        self.q = torch.randn(batch * queries, heads, d, device="cuda", dtype=torch.bfloat16)
+        self.lengths = pages.new_tensor(lengths)
+        self.q = torch.randn(batch * queries, heads, d, device="cuda", dtype=half)
         self.out = self.q.new_empty(batch * queries, heads, self.dv)
 
         self.mask = drafts and pages.new_tensor(DRAFTS[drafts] * batch)[:, None]
@@ -63,7 +76,7 @@ class AttentionCase:
 
     def _gather(self, index: int) -> list[torch.Tensor]:
         """Keys and values as [batch, Hkv, length, D]."""
-        pages = (cache.bfloat16()[self.table.long()] for cache in self.caches[index])
+        pages = (cache.to(self.q.dtype)[self.table.long()] for cache in self.caches[index])
         return [x.flatten(1, 2)[:, : self.shape.length].transpose(1, 2).contiguous() for x in pages]
 
     def expected(self) -> torch.Tensor:
@@ -71,6 +84,7 @@ class AttentionCase:
         seen = torch.ones(queries, length, device="cuda", dtype=torch.bool).tril(length - queries)
         if isinstance(self.mask, torch.Tensor):
             seen[:, -queries:] = self.mask[:queries] >> torch.arange(queries, device="cuda") & 1
+        beyond = torch.arange(length, device="cuda") >= self.lengths[:, None, None, None]
         keys, values = self._gather(0)
         q = self.q.float().unflatten(0, (-1, queries)).unflatten(2, (keys.shape[1], -1))
         heads = []
@@ -78,7 +92,7 @@ class AttentionCase:
             scores = (
                 torch.einsum("bqgd,bkd->bgqk", q[:, :, head], keys[:, head].float()) * q.shape[-1] ** -0.5
             )
-            weights = scores.masked_fill_(~seen, -torch.inf).softmax(-1)
+            weights = scores.masked_fill_(~seen, -torch.inf).masked_fill_(beyond, -torch.inf).softmax(-1)
             heads.append(torch.einsum("bgqk,bkd->bqgd", weights, values[:, head].float()))
         return torch.cat(heads, 2).flatten(0, 1)
 
@@ -87,7 +101,7 @@ class AttentionCase:
         return [self._gather(index) for index in range(self.copies)]
 
     def sdpa(self, backend: SDPBackend, index: int) -> torch.Tensor:
-        """On a contiguous copy of the cache."""
+        """On a contiguous copy of the cache, so the lengths must be equal."""
         q, (k, v) = self.q.unflatten(0, (-1, self.shape.queries)).transpose(1, 2), self._dense[index]
         with sdpa_kernel(backend):
             out = F.scaled_dot_product_attention(q, k, v, is_causal=self.shape.queries > 1, enable_gqa=True)

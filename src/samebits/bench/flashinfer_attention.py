@@ -12,10 +12,12 @@ def _scratch() -> torch.Tensor:
     return torch.zeros(256 << 20, dtype=torch.uint8, device="cuda")
 
 
-def _ragged(table: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _ragged(table: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """A page table as FlashInfer takes it: where rows start, their pages, and the keys in each last page."""
-    starts = torch.arange(len(table) + 1, device="cuda", dtype=torch.int32) * table.shape[1]
-    return starts, table.flatten(), starts.new_full([len(table)], (length - 1) % PAGE_SIZE + 1)
+    counts = (lengths + PAGE_SIZE - 1) // PAGE_SIZE
+    starts = torch.cat([counts.new_zeros(1), counts.cumsum(0, dtype=torch.int32)])
+    used = torch.arange(table.shape[1], device=table.device) < counts[:, None]
+    return starts, table[used], (lengths - 1) % PAGE_SIZE + 1
 
 
 def xqa(case: AttentionCase) -> Call:
@@ -45,7 +47,8 @@ def decode(case: AttentionCase) -> Call:
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
         _scratch(), "HND", use_tensor_cores=True, backend="fa2"
     )
-    wrapper.plan(*_ragged(case.table, case.shape.length), 32, 8, 128, PAGE_SIZE, q_data_type=case.q.dtype)
+    pages = _ragged(case.table, case.lengths)
+    wrapper.plan(*pages, *case.shape.heads, case.shape.head_size, PAGE_SIZE, q_data_type=case.q.dtype)
     return lambda index: wrapper.run(case.q, case.storage[index].unbind())
 
 
@@ -53,8 +56,8 @@ def cascade(case: AttentionCase) -> Call:
     import flashinfer
 
     batch, prefix = case.shape.batch, case.shape.prefix
-    shared = _ragged(case.table[:1, : prefix // PAGE_SIZE], prefix)
-    own = _ragged(case.table[:, prefix // PAGE_SIZE :], case.shape.length)
+    shared = _ragged(case.table[:1, : prefix // PAGE_SIZE], case.lengths.new_tensor([prefix]))
+    own = _ragged(case.table[:, prefix // PAGE_SIZE :], case.lengths - prefix)
     queries = [case.table.new_tensor([0, batch]), case.table.new_tensor(range(batch + 1))]
     wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _scratch(), "HND")
     wrapper.plan(
@@ -66,7 +69,7 @@ def cascade(case: AttentionCase) -> Call:
 def mla(case: AttentionCase) -> Call:
     import flashinfer
 
-    starts, pages, _ = _ragged(case.table, case.shape.length)
+    starts, pages, _ = _ragged(case.table, case.lengths)
     wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_scratch(), backend="fa3")
     queries, dtype = case.table.new_tensor(range(len(starts))), case.q.dtype
     wrapper.plan(

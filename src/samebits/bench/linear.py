@@ -1,7 +1,10 @@
 """The suites of `linear`."""
 
 from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
+
+import torch
 
 from samebits.bench.linear_case import LinearCase
 from samebits.bench.measure import Call, measure
@@ -14,22 +17,24 @@ BF16_SHAPES = ((2048, 2048), (4096, 4096), (6144, 4096), (4096, 14336), (28672, 
 UNSEEN_SHAPES = ((4608, 3584), (3584, 18944), (37888, 3584), (1024, 3072), (10240, 5120), (576, 1536))
 
 
-def _linear(suite: str, problem: Problem) -> Measurement:
-    case = LinearCase(problem)
+def _linear(suite: str, problem: Problem, half: torch.dtype) -> Measurement:
+    case, bf16 = LinearCase(problem, half=half), half == torch.bfloat16
     peers: dict[str, Call | None] = {}
     if problem.weight_bits == problem.x_bits and not problem.scale_span:
         if problem.k_major or problem.weight_bits == 16:
             peers["cuBLAS"] = case.cublas
-        if problem.weight_bits == 16 and problem.k_major and problem.rows <= 8:
+        if bf16 and problem.weight_bits == 16 and problem.k_major and problem.rows <= 8:
             peers["FlashInfer"] = case.tinygemm if find_spec("flashinfer") else None
-    form = {16: "BF16", 8: "FP8", 4: "MXFP4"}[problem.weight_bits]
+    form = {16: "BF16" if bf16 else "FP16", 8: "FP8", 4: "MXFP4"}[problem.weight_bits]
     form += " blocks" if problem.scale_span else " weights" if problem.weight_bits < problem.x_bits else ""
     label = f"{problem.n} x {problem.k} {form}{'' if problem.k_major else ' [K, N]'}, M = {problem.rows}"
     return measure(suite, label, case, peers, problem.rows <= 64)
 
 
-def linear_suite(suite: str, problems: list[Problem], counts: tuple[int, ...]) -> Iterator[Measurement]:
-    return (_linear(suite, problem._replace(rows=rows)) for problem in problems for rows in counts)
+def linear_suite(
+    suite: str, problems: list[Problem], counts: tuple[int, ...], half: torch.dtype = torch.bfloat16
+) -> Iterator[Measurement]:
+    return (_linear(suite, problem._replace(rows=rows), half) for problem in problems for rows in counts)
 
 
 MAIN = [Problem(0, n, k, 8, 8) for n, k in FP8_SHAPES] + [Problem(0, n, k) for n, k in BF16_SHAPES]
@@ -39,3 +44,12 @@ FORMATS = [
     *(Problem(0, 4096, 14336, *form) for form in ((8, 16), (4, 16))),
     Problem(0, 4096, 14336, 8, 8, scale_span=128),
 ]
+
+decode_suite = partial(linear_suite, problems=MAIN, counts=(1, 2, 4, 8))
+batch_suite = partial(linear_suite, problems=MAIN, counts=(16, 32, 64, 256, 4096))
+formats_suite = partial(linear_suite, problems=FORMATS, counts=(1, 8))
+
+
+def unseen_suite(suite: str) -> Iterator[Measurement]:
+    yield from linear_suite(suite, UNSEEN, (3, 17, 100, 256))
+    yield from linear_suite(suite, UNSEEN[:2], (3, 100), torch.float16)

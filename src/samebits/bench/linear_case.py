@@ -14,8 +14,6 @@ from samebits.ops.linear_rule import Problem, Schedule
 from samebits.reference.linear import dequantize
 from samebits.reference.rows import spread_scale
 
-_STORAGE = {16: torch.bfloat16, 8: FP8, 4: torch.uint8}
-
 
 def _random(*shape: int, dtype: torch.dtype, filled: bool = True) -> torch.Tensor:
     data = torch.empty(shape, device="cuda", dtype=dtype)
@@ -27,23 +25,25 @@ def _random(*shape: int, dtype: torch.dtype, filled: bool = True) -> torch.Tenso
 
 
 @functools.lru_cache(1)
-def _weights(n: int, k: int, bits: int, k_major: bool, filled: bool) -> tuple[torch.Tensor, ...]:
-    copies, stored = copies_for(n * k * bits // 8) if filled else 1, k // 2 if bits == 4 else k
-    data = _random(copies, *((n, stored) if k_major else (stored, n)), dtype=_STORAGE[bits], filled=filled)
+def _weights(n: int, k: int, dtype: torch.dtype, k_major: bool, filled: bool) -> tuple[torch.Tensor, ...]:
+    stored = k // 2 if dtype == torch.uint8 else k
+    copies = copies_for(n * stored * dtype.itemsize) if filled else 1
+    data = _random(copies, *((n, stored) if k_major else (stored, n)), dtype=dtype, filled=filled)
     return (data if k_major else data.mT).unbind()
 
 
 class LinearCase:
     """A bare product, over enough copies of the weight that L2 is cold. Unfilled, it can only be compiled."""
 
-    def __init__(self, problem: Problem, filled: bool = True) -> None:
+    def __init__(self, problem: Problem, filled: bool = True, half: torch.dtype = torch.bfloat16) -> None:
         rows, n, k = problem[:3]
+        storage = {16: half, 8: FP8, 4: torch.uint8}
         self.problem, self.bytes = problem, n * k * problem.weight_bits // 8
-        self.weights = _weights(n, k, problem.weight_bits, problem.k_major, filled)
+        self.weights = _weights(n, k, storage[problem.weight_bits], problem.k_major, filled)
         # A graph of this many calls lasts about a millisecond.
         self.copies, self.calls = len(self.weights), min((4 << 30) // (self.bytes * cdiv(rows, 128)) + 1, 128)
-        self.x = _random(rows, k, dtype=_STORAGE[problem.x_bits], filled=filled)
-        self.out = torch.empty(rows, n, device="cuda", dtype=torch.bfloat16)
+        self.x = _random(rows, k, dtype=storage[problem.x_bits], filled=filled)
+        self.out = torch.empty(rows, n, device="cuda", dtype=half)
 
         def scales(*shape: int, value: float = 0.125, dtype: torch.dtype = torch.float32) -> torch.Tensor:
             return torch.full(shape, value, device="cuda", dtype=dtype)
@@ -71,7 +71,7 @@ class LinearCase:
         weight = self.weights[index]
         if self.x_scale is None or self.scale is None:
             return torch.nn.functional.linear(self.x, weight)
-        return torch._scaled_mm(self.x, weight.T, self.x_scale, self.scale, out_dtype=torch.bfloat16)
+        return torch._scaled_mm(self.x, weight.T, self.x_scale, self.scale, out_dtype=self.out.dtype)
 
     def tinygemm(self, index: int) -> torch.Tensor:
         from flashinfer.gemm import tinygemm_bf16
