@@ -55,13 +55,15 @@ class _Routes:
         body = await self._parse(request, CompletionBody)
         several = len(body.prompt) > 1
         prompts = {f"prompt[{i}]" if several else "prompt": prompt for i, prompt in enumerate(body.prompt)}
-        run = self._queue.run(prompts, body.params())
+        run = self._queue.run(prompts, body.params(), body.stream)
         return Reply(run, CompletionAnswer(self._served, body), self.metrics)
 
     async def chat(self, request: Request) -> Response:
         body = await self._parse(request, ChatBody)
         params = body.params(self._served.llm.context)
-        run = self._queue.run({"messages": await run_in_threadpool(self._chat_prompt, body)}, params)
+        run = self._queue.run(
+            {"messages": await run_in_threadpool(self._chat_prompt, body)}, params, body.stream
+        )
         return Reply(run, ChatAnswer(self._served, body), self.metrics)
 
     def _chat_prompt(self, body: ChatBody) -> list[int]:

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
 
 from starlette.concurrency import run_in_threadpool
@@ -11,15 +12,41 @@ from samebits import LLM, Job, SamplingParams, Update
 from samebits.prompts import Prompt
 from samebits.server.errors import ApiError, blaming
 
+# The event loop shares the GIL with the engine's thread, so every event that it writes can hold up a step. A
+# stream therefore rests between events, for this long for each sample that the server holds, up to a limit.
+REST_SECONDS, LONGEST_REST_SECONDS = 0.002, 0.05
+# The most updates in one event, which keeps its line short enough for any client.
+MAX_JOINED = 32
+
+
+def _joined(updates: list[Update]) -> Iterator[Update]:
+    """One sample's updates, as fewer."""
+    for start in range(0, len(updates), MAX_JOINED):
+        parts = updates[start : start + MAX_JOINED]
+        yield parts[-1]._replace(
+            text="".join(part.text for part in parts),
+            token_ids=[token for part in parts for token in part.token_ids],
+            logprobs=[logprob for part in parts for logprob in part.logprobs],
+            top_logprobs=[top for part in parts for top in part.top_logprobs],
+        )
+
 
 class Samples:
-    """One request's `n` samples of each prompt. Prompts are keyed by the field that they came from."""
+    """One request's `n` samples of each prompt. Prompts are keyed by the field that they came from.
 
-    def __init__(self, prompts: Mapping[str, Prompt], params: SamplingParams) -> None:
+    `rest` gives the seconds that a stream lets updates pile up. If it is None, the only updates are the
+    request's first and each sample's last.
+    """
+
+    def __init__(
+        self, prompts: Mapping[str, Prompt], params: SamplingParams, rest: Callable[[], float] | None
+    ) -> None:
         self.count = len(prompts) * params.n
-        self._prompts, self._params = prompts, params
+        self._prompts, self._params, self._rest = prompts, params, rest
         self._loop = asyncio.get_running_loop()
-        self._updates: asyncio.Queue[tuple[int, Update]] = asyncio.Queue()
+        self._arrived: deque[tuple[int, Update]] = deque()
+        self._woken = asyncio.Event()
+        self._listening = True  # whether any update wakes the reader, as a sample's last one always does
         self._jobs: list[Job] = []
         self.cancelled = False
 
@@ -30,10 +57,34 @@ class Samples:
                 self._jobs.append(llm.submit(prompt, self._params, partial(self._receive, place)))
 
     def _receive(self, place: int, update: Update) -> None:
-        # The last update of a cancelled sample can outlive a server that has stopped.
-        with contextlib.suppress(RuntimeError):
-            choice = place * self._params.n + update.index
-            self._loop.call_soon_threadsafe(self._updates.put_nowait, (choice, update))
+        """On the engine's thread. It adds and then looks, and `_listen` the reverse, so no wake is missed."""
+        last = update.completion is not None
+        if last or self._listening or self._rest:
+            self._arrived.append((place * self._params.n + update.index, update))
+        if last or self._listening:
+            self._listening = False
+            # The last update of a cancelled sample can outlive a server that has stopped.
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._woken.set)
+
+    def _listen(self) -> None:
+        self._listening = True
+        if self._arrived:
+            self._listening = False
+            self._woken.set()
+
+    async def _take(self) -> dict[int, list[Update]]:
+        """Wait to be woken, and take what has arrived for each choice."""
+        timer = self._loop.call_later(self._rest(), self._listen) if self._rest else None
+        await self._woken.wait()
+        self._woken.clear()
+        if timer:
+            timer.cancel()
+        taken: dict[int, list[Update]] = {}
+        for _ in range(len(self._arrived)):
+            choice, update = self._arrived.popleft()
+            taken.setdefault(choice, []).append(update)
+        return taken
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -41,17 +92,21 @@ class Samples:
             job.cancel()
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Update]]:
-        """Each update, with the index of its choice, until every sample has ended."""
+        """Updates, with the index of their choice, until every sample has ended."""
         left = self.count
         while left:
-            choice, update = await self._updates.get()
-            if update.completion is not None:
-                left -= 1
-                if update.completion.finish_reason == "error":
-                    raise ApiError(500, "the model's logits were not finite, or its step failed")
-            yield choice, update
-            # A full queue never suspends its reader, which would keep other requests waiting.
-            await asyncio.sleep(0)
+            taken = await self._take()
+            for choice, update in (
+                (c, update) for c, updates in taken.items() for update in _joined(updates)
+            ):
+                if update.completion is not None:
+                    left -= 1
+                    if update.completion.finish_reason == "error":
+                        raise ApiError(500, "the model's logits were not finite, or its step failed")
+                yield choice, update
+                if len(taken) > 1 or len(taken[choice]) > MAX_JOINED:
+                    # A long backlog would keep other requests waiting.
+                    await asyncio.sleep(0)
 
 
 class Queue:
@@ -61,10 +116,15 @@ class Queue:
         self._llm, self._limit = llm, limit
         self._held = 0
 
+    def _rest(self) -> float:
+        return min(self._held * REST_SECONDS, LONGEST_REST_SECONDS)
+
     @contextlib.asynccontextmanager
-    async def run(self, prompts: Mapping[str, Prompt], params: SamplingParams) -> AsyncIterator[Samples]:
+    async def run(
+        self, prompts: Mapping[str, Prompt], params: SamplingParams, stream: bool
+    ) -> AsyncIterator[Samples]:
         """However the block ends, what is unfinished is cancelled."""
-        samples = Samples(prompts, params)
+        samples = Samples(prompts, params, self._rest if stream else None)
         if samples.count > self._limit:
             field = "n" if params.n > 1 else "prompt"
             message = f"{field} makes {samples.count} samples in all; this server takes {self._limit} at once"
