@@ -1,6 +1,9 @@
 """The socket, and uvicorn on it."""
 
+import contextlib
 import socket
+import threading
+from collections.abc import Iterator
 
 import uvicorn
 from fastapi import FastAPI
@@ -29,3 +32,18 @@ def url_of(bound: socket.socket) -> str:
 def create_server(app: FastAPI, log_level: str = "info") -> uvicorn.Server:
     """Start it with `run([bound])`."""
     return uvicorn.Server(uvicorn.Config(app, log_level=log_level, timeout_graceful_shutdown=GRACE_SECONDS))
+
+
+@contextlib.contextmanager
+def in_background(app: FastAPI) -> Iterator[tuple[int, uvicorn.Server]]:
+    """Inside, a thread serves the app on a free loopback port. Yields the port and the server."""
+    server = create_server(app, "warning")
+    with bind("127.0.0.1", 0) as bound:
+        bound.listen()
+        port, thread = bound.getsockname()[1], threading.Thread(target=server.run, args=([bound],))
+        thread.start()
+        try:
+            yield port, server
+        finally:
+            server.should_exit = True
+            thread.join()
