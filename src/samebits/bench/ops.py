@@ -1,27 +1,41 @@
-"""The suites that take no model, by name."""
+"""The suites that take no model, by name. Each is imported only when it is asked for."""
 
+import pkgutil
 from collections.abc import Callable, Iterator
-from functools import partial
 
-from samebits.bench.attention import decode_suite, merge_suite, prefill_suite, sharing_suite
-from samebits.bench.experts import experts_suite, routing_suite
-from samebits.bench.host import host_suite
-from samebits.bench.linear import FORMATS, MAIN, UNSEEN, linear_suite
 from samebits.bench.report import Measurement
-from samebits.bench.speculation import draft_step_suite, speculation_suite
 
-SUITES: dict[str, Callable[[str], Iterator[Measurement]]] = {
-    "linear": partial(linear_suite, problems=MAIN, counts=(1, 2, 4, 8)),
-    "linear-batch": partial(linear_suite, problems=MAIN, counts=(16, 32, 64, 256, 4096)),
-    "linear-formats": partial(linear_suite, problems=FORMATS, counts=(1, 8)),
-    "linear-unseen": partial(linear_suite, problems=UNSEEN, counts=(3, 17, 100)),
-    "attention": decode_suite,
-    "attention-prefill": prefill_suite,
-    "attention-sharing": sharing_suite,
-    "merge": merge_suite,
-    "routing": routing_suite,
-    "experts": experts_suite,
-    "host": host_suite,
-    "draft-step": draft_step_suite,
-    "speculation": speculation_suite,
+Suite = Callable[[str], Iterator[Measurement]]
+
+# Each one's module in this package, and its function.
+SUITES = {
+    "linear": "linear:decode_suite",
+    "linear-batch": "linear:batch_suite",
+    "linear-formats": "linear:formats_suite",
+    "linear-unseen": "linear:unseen_suite",
+    "attention": "attention:decode_suite",
+    "attention-prefill": "attention:prefill_suite",
+    "attention-sharing": "attention:sharing_suite",
+    "attention-unseen": "attention:unseen_suite",
+    "merge": "attention:merge_suite",
+    "routing": "experts:routing_suite",
+    "experts": "experts:experts_suite",
+    "sampling": "sampling:sampling_suite",
+    "host": "host:host_suite",
+    "draft-step": "speculation:draft_step_suite",
+    "futile-drafts": "speculation:futile_suite",
+    "speculation": "speculation:speculation_suite",
+    "transformers": "patched:transformers_suite",
+    "server": "server:server_suite",
+    "cpu": "cpu:cpu_suite",
 }
+WITHOUT_GPU = {"cpu"}
+
+
+def load(name: str) -> Suite:
+    try:
+        return pkgutil.resolve_name(f"{__package__}.{SUITES[name]}")
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"suite {name} needs {error.name}, which pip install 'samebits[bench]' adds"
+        ) from error

@@ -1,5 +1,7 @@
 """Measurements, as a table and as JSON."""
 
+import functools
+import platform
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from typing import Any
@@ -23,8 +25,8 @@ class Measurement:
     bytes: int | None = None  # that the case must read
     peers: dict[str, float | str] = field(default_factory=dict)
 
-    def floor(self, bandwidth: float) -> float | None:
-        return self.bytes and self.bytes / bandwidth
+    def floor(self, bandwidth: float | None) -> float | None:
+        return self.bytes / bandwidth if self.bytes and bandwidth else None
 
     @property
     def ratio(self) -> float | None:
@@ -33,6 +35,7 @@ class Measurement:
         return min(times) / self.time if times else None
 
 
+@functools.cache
 def version_of(package: str) -> str:
     try:
         return metadata.version(package)
@@ -40,10 +43,16 @@ def version_of(package: str) -> str:
         return ABSENT
 
 
-def as_json(measurements: list[Measurement], bandwidth: float) -> dict[str, Any]:
+def _processor() -> str:
+    return f"the CPU ({platform.machine()}, threads: {torch.get_num_threads()})"
+
+
+def as_json(measurements: list[Measurement], bandwidth: float | None) -> dict[str, Any]:
+    """The `bandwidth` is the GPU's, or None if the run used none."""
     return {
-        "card": torch.cuda.get_device_name(),
-        "fingerprint": fingerprint(),
+        "card": torch.cuda.get_device_name() if bandwidth else None,
+        "processor": _processor(),
+        "fingerprint": fingerprint(torch.device("cuda" if bandwidth else "cpu")),
         "versions": {name: version_of(name) for name in ("torch", "triton", "flashinfer-python", "vllm")},
         "read_bytes_per_microsecond": bandwidth,
         "unit": "microseconds",
@@ -51,13 +60,15 @@ def as_json(measurements: list[Measurement], bandwidth: float) -> dict[str, Any]
     }
 
 
-def as_table(suite: str, measurements: list[Measurement], bandwidth: float) -> Table:
+def as_table(suite: str, measurements: list[Measurement], bandwidth: float | None) -> Table:
     def shown(time: float | str | None) -> str:
         return time if isinstance(time, str) else "" if time is None else f"{time:.{2 if time < 100 else 0}f}"
 
     peers = list(dict.fromkeys(peer for m in measurements for peer in m.peers))
-    title = f"{suite}: microseconds on {torch.cuda.get_device_name()}, which reads {bandwidth / 1e6:.2f} TB/s"
-    table = Table("case", title=title, box=box.MARKDOWN)
+    place = _processor()
+    if bandwidth:
+        place = f"{torch.cuda.get_device_name()}, which reads {bandwidth / 1e6:.2f} TB/s"
+    table = Table("case", title=f"{suite}: microseconds on {place}", box=box.MARKDOWN)
     for column in ("samebits", *peers, "floor", "of bandwidth", "vs best peer"):
         table.add_column(column, justify="right")
     for m in measurements:
