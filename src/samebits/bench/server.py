@@ -76,4 +76,9 @@ def measure(suite: str, name: str, llm: LLM, cases: Sequence[Case] = CASES) -> I
 
 def server_suite(suite: str) -> Iterator[Measurement]:
     loaded = with_words(checkpoint.random_checkpoint(SHAPES[MODEL], pick_device(None)))
-    yield from measure(suite, f"{MODEL} (random weights)", LLM(loaded))
+    llm = LLM(loaded)
+    try:
+        yield from measure(suite, f"{MODEL} (random weights)", llm)
+    finally:
+        # The app can outlive its server, and later suites need the memory.
+        llm.release_cache()
