@@ -14,7 +14,7 @@ for module in ("fastapi", "prometheus_client", "uvicorn"):
 
 from samebits.server.app import create_app  # noqa: E402
 from samebits.server.limits import Limits  # noqa: E402
-from samebits.server.listen import bind, create_server  # noqa: E402
+from samebits.server.listen import in_background  # noqa: E402
 
 NAME = "tiny/talker"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -60,17 +60,8 @@ class Address(NamedTuple):
 
 @contextlib.contextmanager
 def serving(llm, api_key=None, **limits):
-    server = create_server(create_app(llm, NAME, api_key, Limits(**limits)), "warning")
-    with bind("127.0.0.1", 0) as bound:
-        bound.listen()
-        thread = threading.Thread(target=server.run, args=([bound],))
-        address = Address(bound.getsockname()[1], server.server_state)
-        thread.start()
-        try:
-            yield address
-        finally:
-            server.should_exit = True
-            thread.join()
+    with in_background(create_app(llm, NAME, api_key, Limits(**limits))) as (port, server):
+        yield Address(port, server.server_state)
 
 
 def wait_until(condition):
