@@ -6,7 +6,6 @@ import pytest
 
 from samebits.bench import speculation
 from samebits.checkpoint import load
-from samebits.engine import runner
 from samebits.engine.pacing import Form
 from samebits.engine.request import SamplingParams
 from samebits.engine.runner import Runner
@@ -22,8 +21,9 @@ def test_a_repetitive_answer_takes_fewer_steps_than_tokens(monkeypatch):
     monkeypatch.setattr(
         speculation, "PROMPTS", {"echo": ["Fix the spelling: The quick brown fox jumps over the lazy dgo."]}
     )
-    monkeypatch.setattr(runner, "CPU_COST", 0)
-    (outcome,) = speculation.measure(MODEL, "auto", SamplingParams(max_tokens=16, seed=0, ignore_eos=True))
+    (outcome,) = speculation.measure(
+        MODEL, "auto", SamplingParams(max_tokens=16, seed=0, ignore_eos=True), Form(3)
+    )
     assert outcome.task == "echo" and 2 <= outcome.steps < outcome.tokens == 16
 
 

@@ -16,7 +16,7 @@ from samebits.bench.report import Measurement
 from samebits.bench.shapes import SHAPES
 from samebits.bench.speculation_prompts import PROMPTS
 from samebits.bench.steps import BATCHES, PROMPT_TOKENS, REPEATS
-from samebits.engine.pacing import Form
+from samebits.engine.pacing import Form, Pacing
 from samebits.engine.request import Completion, SamplingParams
 from samebits.llm import LLM, pick_device
 from samebits.models.cache import PAGE_SIZE
@@ -25,11 +25,19 @@ SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-36
 MAX_TOKENS = 128
 STEPS = {
     "no drafts": Form(0),
-    "a chain of 8 tokens": Form(7),
+    "a chain of 4 tokens": Form(3),
+    "a chain of 8": Form(7),
     "a chain of 16": Form(15),
     "a tree of 16": Form(15, True),
     "a tree of 32": Form(31, True),
 }
+PAIRS = (
+    (SMALL, "auto", None),
+    (SMALL, "auto", "a tree of 32"),
+    (LARGER, "auto", None),
+    (LARGER, SMALL, None),
+    (LARGER, SMALL, "a chain of 4 tokens"),
+)
 
 
 class Outcome(NamedTuple):
@@ -54,9 +62,18 @@ def _answer(llm: LLM, prompts: list[str], params: SamplingParams) -> tuple[list[
     return answers, (time.perf_counter() - start) * 1e6
 
 
-def measure(model: str, speculate: str, params: SamplingParams) -> Iterator[Outcome]:
+def _force(llm: LLM, form: Form) -> None:
+    llm.engine.scheduler.pace = Pacing(llm.context, {1: {form: 1.0}})
+
+
+def measure(
+    model: str, speculate: str, params: SamplingParams, form: Form | None = None
+) -> Iterator[Outcome]:
+    """A `form` is used in every step, whether or not it pays."""
     loaded = checkpoint.load(model, pick_device(None))
     llm = LLM(loaded, speculate=speculate, max_batch=1, cache_tokens=2048)
+    if form:
+        _force(llm, form)
     plain = (
         LLM(loaded, speculate=False, max_batch=1, cache_tokens=2048) if llm.device.type == "cuda" else None
     )
@@ -77,9 +94,11 @@ def measure(model: str, speculate: str, params: SamplingParams) -> Iterator[Outc
 
 
 def speculation_suite(suite: str) -> Iterator[Measurement]:
-    for model, speculate in ((SMALL, "auto"), (LARGER, "auto"), (LARGER, SMALL)):
+    for model, speculate, forced in PAIRS:
         names = " with ".join(name.rpartition("/")[2] for name in (model, speculate))
-        for outcome in measure(model, speculate, SamplingParams(max_tokens=MAX_TOKENS, seed=0)):
+        names += f", always {forced}" if forced else ""
+        params = SamplingParams(max_tokens=MAX_TOKENS, seed=0)
+        for outcome in measure(model, speculate, params, STEPS[forced] if forced else None):
             assert outcome.plain_time is not None
             yield Measurement(suite, f"{names}, {outcome}", outcome.time, peers={"plain": outcome.plain_time})
 
@@ -103,11 +122,9 @@ def step_times(
 
     cache_tokens = 4 * (prompt_tokens + tokens)
     drafting = LLM(loaded, speculate="auto", max_batch=1, cache_tokens=cache_tokens)
-    scheduler, times = drafting.engine.scheduler, []
-    pace = scheduler.pace
-    assert pace is not None
+    times = []
     for form in forms:
-        scheduler.pace = pace._replace(costs={1: {form: 1.0}})
+        _force(drafting, form)
         times.append(step_time(drafting))
     return times, step_time(LLM(loaded, speculate=False, max_batch=1, cache_tokens=cache_tokens))
 

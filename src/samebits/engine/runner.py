@@ -130,7 +130,11 @@ class Runner:
         made_up.field("length").fill_(min(TIMED_LENGTH, self._context - max(s.form.nodes for s in shapes)))
         made_up.field("live").fill_(1)
         timed = {shape: self._graphs[shape] for shape in shapes}
-        return graphs.time_replays(timed, lambda: self._rows.words.copy_(made_up.words), self.device)
+        times = graphs.time_replays(timed, lambda: self._rows.words.copy_(made_up.words), self.device)
+        # Another program on the GPU can only add time, and drafts never save any.
+        return times | {
+            s: min(times[o] for o in shapes if o.size == s.size) for s in shapes if s.form == PLAIN
+        }
 
     def _size(self, count: int) -> int:
         return next(size for size in self._sizes if size >= count)

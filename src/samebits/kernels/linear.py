@@ -43,6 +43,7 @@ from samebits.kernels.rows import given_scale, prefetch_norm, row_statistics
 
 # Token tiles that sweep the weight together, so that it comes from L2 for all but the first.
 BAND = tl.constexpr(16)
+LEAD = tl.constexpr(4)
 
 
 class LinearArgs(NamedTuple):
@@ -86,6 +87,7 @@ class LinearConfig:
     tokens_as_rows: bool  # transpose the dot and its accumulator
     pdl: bool
     early: bool
+    late: bool  # let the next kernel start only LEAD steps before the end
     routing: Routing | None = None
 
 
@@ -183,13 +185,12 @@ def _accumulate(
         return _dot(w, x, acc, c)
 
 
-@triton.jit(do_not_specialize=["rows", "prefetch", "lead"])
+@triton.jit(do_not_specialize=["rows", "prefetch"])
 def linear_kernel(
     p: LinearArgs,
     s: tl.tuple,
     rows: tl.int32,
     prefetch: tl.int32,
-    lead: tl.int32,
     c: tl.constexpr,
     weight_tiles: tl.tensor_descriptor | None,
     x_tiles: tl.tensor_descriptor | None,
@@ -197,9 +198,6 @@ def linear_kernel(
     routes: tl.tuple,
 ) -> None:
     """`prefetch` columns of each segment go to L2 ahead of the wait. Large tiles come by TMA descriptors.
-
-    The next kernel may start `lead` steps before this one ends, so that its prefetch fills the gap between
-    the two. Any sooner, and that would only compete with these loads, and its blocks would crowd some SMs.
 
     `routes` is None for plain `linear`. With it, `rows` counts tokens, and the gated projection runs first.
     """
@@ -259,7 +257,9 @@ def linear_kernel(
         if c.early:
             pdl.wait(c)
     walk: tl.constexpr = triton.cdiv(c.k, c.block_k) if folds else steps
-    if c.split == "resident" or lead >= walk:
+    late: tl.constexpr = c.late and walk > LEAD
+    # Ahead of the wait, a queue of waiting kernels would crowd some SMs and leave others empty.
+    if not late:
         pdl.release(c)
     terms = load_terms(p, s, tile, m, live, c) if small else None
     found: tl.tuple = row_statistics(p, s, m, live, c) if c.eps is not None or c.quantize == "token" else None
@@ -296,7 +296,8 @@ def linear_kernel(
                 w = load_weight_tile(weight_tiles, tile, first + step * c.block_k, c)
                 x = x_tiles.load([first_row, first + step * c.block_k])
             acc = _accumulate(p, s, acc, w, x, weights, tokens, step, c)
-            pdl.release_if(step + 1 + lead == walk, c)
+            if late:
+                pdl.release_if(step + 1 + LEAD == walk, c)
             if folds:
                 if (step + 1) % steps == 0:
                     # Triton would make a plain sum the start value of a segment of one step.

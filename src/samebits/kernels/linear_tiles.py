@@ -88,10 +88,12 @@ def load_weight(p: tl.tuple, s: tl.tuple, lanes: tl.tuple, step: tl.tensor, c: t
         w = unpack_e2m1(w)
     if c.weight_scaling == "mx":
         k, mask = _columns(lanes, step, MX_BLOCK, c)
-        # A pipeline cannot copy less than 32 bits ahead.
-        exponent = load_in_words(
-            p.weight_scale + n * s.weight_scale[0] + k * s.weight_scale[1], mask, tl.uint32
-        )
+        at = p.weight_scale + n * s.weight_scale[0] + k * s.weight_scale[1]
+        # A pipeline cannot copy less than 32 bits ahead. Many blocks hide that wait, in fewer instructions.
+        if c.routing is None or c.routing.lookup == "own":
+            exponent = load_in_words(at, mask, tl.uint32)
+        else:
+            exponent = tl.load(at, mask, 0)
         blocks = tl.reshape(w, [n.shape[0], c.block_k // MX_BLOCK, MX_BLOCK])
         w = tl.reshape(blocks * unpack_e8m0(exponent)[:, :, None], [n.shape[0], c.block_k])
     return w

@@ -134,7 +134,6 @@ class _Projection:
                 strides,
                 tokens,
                 schedule.prefetch if 1 in strides.weight else 0,
-                schedule.lead,
                 replace(config, routing=routing),
             ),
             m.out.device,

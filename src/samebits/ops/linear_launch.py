@@ -192,6 +192,7 @@ def config_of(
         tokens_as_rows=tokens_as_rows,
         pdl=target.overlaps(o.pdl),
         early=o.pdl == "early",
+        late=schedule.late,
     )
 
 
@@ -205,7 +206,9 @@ def plan_launches(
 ) -> Launches | None:
     """None if x is to be normalised or quantised by a kernel of its own first."""
     p = problem_of(m, o, quantize, x_scaling)
-    p = p._replace(tma=target.arch >= 90 and not p.paired and _fits_tma(m, strides, o))
+    p = p._replace(
+        early=o.pdl == "early", tma=target.arch >= 90 and not p.paired and _fits_tma(m, strides, o)
+    )
     schedule = o.schedule or linear_rule.choose(p, target)
     if p.prologue and schedule.split != "resident":
         return None
@@ -219,7 +222,7 @@ def plan_launches(
     main = Launch(
         linear_kernel,
         (blocks(config), config.segments if spread else 1),
-        (strides, p.rows, schedule.prefetch if 1 in strides.weight else 0, schedule.lead, config),
+        (strides, p.rows, schedule.prefetch if 1 in strides.weight else 0, config),
         device,
         target,
         warps=schedule.warps,

@@ -24,8 +24,11 @@ FEW_ROWS, SHORT_BYTES = 64, 1024
 # Every block repeats a fused norm or quantising. That beats a kernel of its own only for so few rows, and
 # for segments so short that a block can hold its weights in registers on their way in.
 FUSED_ROWS, FUSED_SEGMENT = 2, 512
-# A larger weight takes longer to load than the gap ahead of its kernel lasts.
-FUSED_BYTES = 8 << 20
+# With nothing fused, holding them still pays for this many rows, if they may load early.
+EARLY_ROWS = 8
+# A weight of up to this many bytes can load in the gap ahead of its kernel, which is over so soon that the
+# next must start at once. Beside a larger one, the next's prefetch only competes, until near the end.
+SMALL_BYTES = 8 << 20
 
 
 class Problem(NamedTuple):
@@ -40,6 +43,7 @@ class Problem(NamedTuple):
     paired: bool = False  # FP8 [K, N] weights, whose even and odd rows make a dot each
     prologue: bool = False  # x is normalised or quantised first
     tma: bool = False  # the copy engine can address both operands
+    early: bool = False  # the weights may load ahead of the PDL wait
     routed: bool = False  # a projection of `experts`, which has one segment
 
 
@@ -54,7 +58,6 @@ class Tiling(NamedTuple):
     stages: int
     prefetch: int = 0  # KiB of weights that a block asks L2 for ahead of the wait
     tma: bool = False
-    lead: int = 3  # steps before its end at which a block lets the next kernel start
 
 
 class Schedule(NamedTuple):
@@ -67,7 +70,7 @@ class Schedule(NamedTuple):
     stages: int
     prefetch: int  # columns of each segment
     tma: bool
-    lead: int
+    late: bool
 
 
 def width_class(n: int) -> int:
@@ -88,6 +91,10 @@ def segment_length(k: int, segments: int) -> int:
 
 def _segment(p: Problem) -> int:
     return segment_length(p.k, count_segments(p.n, p.k))
+
+
+def _weight_bytes(p: Problem) -> int:
+    return p.n * p.k * p.weight_bits // 8
 
 
 def class_of(p: Problem) -> str:
@@ -134,8 +141,9 @@ def fit(t: Tiling, p: Problem, target: Target) -> Schedule:
     stages = max(min(stages, cdiv(walk, block_k) + 1), 1)
 
     prefetch = min(t.prefetch * 8192 // (height * p.weight_bits) // 64 * 64, walk)
+    late = split != "resident" and (p.routed or _weight_bytes(p) > SMALL_BYTES)
     return Schedule(
-        segments, split, block_n, block_m, block_k, t.warps, stages, prefetch, t.tma and p.tma, t.lead
+        segments, split, block_n, block_m, block_k, t.warps, stages, prefetch, t.tma and p.tma, late
     )
 
 
@@ -146,8 +154,9 @@ def table() -> dict[str, Tiling]:
 
 
 def choose(p: Problem, target: Target) -> Schedule:
-    small = _segment(p) <= FUSED_SEGMENT and p.n * p.k * p.weight_bits <= 8 * FUSED_BYTES
-    if p.prologue and p.rows <= FUSED_ROWS and small and not p.scale_span:
-        return fit(Tiling("resident", MIN_HEIGHT, FUSED_ROWS, 256, 4, 1, 64), p, target)
+    small = _segment(p) <= FUSED_SEGMENT and _weight_bytes(p) <= SMALL_BYTES and not p.scale_span
+    roomy = p.weight_bits == 16 and p.k_major and target.shared_bytes > 200_000
+    if small and (p.rows <= FUSED_ROWS if p.prologue else p.early and roomy and p.rows <= EARLY_ROWS):
+        return fit(Tiling("resident", MIN_HEIGHT, EARLY_ROWS, 256, 4, 1, 64), p, target)
     key = class_of(p)
     return fit(table().get(key) or table()[key.removesuffix(" short")], p, target)
