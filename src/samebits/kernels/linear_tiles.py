@@ -7,7 +7,7 @@ import triton.language as tl
 
 from samebits.kernels import pdl
 from samebits.kernels.epilogue import weight_rows
-from samebits.kernels.formats import load_in_words, unpack_e2m1, unpack_e8m0
+from samebits.kernels.formats import unpack_e2m1, unpack_e8m0
 from samebits.kernels.rows import GROUP, encode, load_rows
 
 MX_BLOCK = tl.constexpr(32)
@@ -88,14 +88,9 @@ def load_weight(p: tl.tuple, s: tl.tuple, lanes: tl.tuple, step: tl.tensor, c: t
         w = unpack_e2m1(w)
     if c.weight_scaling == "mx":
         k, mask = _columns(lanes, step, MX_BLOCK, c)
-        at = p.weight_scale + n * s.weight_scale[0] + k * s.weight_scale[1]
-        # A pipeline cannot copy less than 32 bits ahead. Many blocks hide that wait, in fewer instructions.
-        if c.routing is None or c.routing.lookup == "own":
-            exponent = load_in_words(at, mask, tl.uint32)
-        else:
-            exponent = tl.load(at, mask, 0)
+        scale = unpack_e8m0(tl.load(p.weight_scale + n * s.weight_scale[0] + k * s.weight_scale[1], mask, 0))
         blocks = tl.reshape(w, [n.shape[0], c.block_k // MX_BLOCK, MX_BLOCK])
-        w = tl.reshape(blocks * unpack_e8m0(exponent)[:, :, None], [n.shape[0], c.block_k])
+        w = tl.reshape(blocks * scale[:, :, None], [n.shape[0], c.block_k])
     return w
 
 

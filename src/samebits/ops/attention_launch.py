@@ -117,7 +117,8 @@ def _merge(m: AttentionArgs, batch: Batch, c: AttentionConfig, target: Target) -
         m.q.device,
         target,
         warps=min(max(rows * width // 32, 1), 4),
-        registers=128,
+        # A thread holds a column of every slot at once.
+        registers=128 if slots <= 32 else 255,
     )
 
 

@@ -19,6 +19,9 @@ FEW_ROWS = 16
 SATURATING_BYTES = 30_000
 # With many rows, a merge is worth its launch only for contexts longer than this.
 SHORT_CONTEXT = 2048
+# Lengths are unknown here, and one long sequence in one block would hold up a whole batch. That outweighs
+# a merge from this many possible keys for each block that an SM has, until an SM has too many to notice.
+RAGGED_KEYS, RAGGED_BLOCKS = 1100, 8
 
 
 class Problem(NamedTuple):
@@ -109,8 +112,16 @@ def _crowded(p: Problem, step: Pass, blocks: int, last: bool, target: Target) ->
         # These have a tile or two each. With one stage, two dots could read one buffer: see `_height`.
         most, registers = 2, 128 if step.block_m == 8 and p.tile_bytes <= 32768 else None
     elif step.block_m == 8 and blocks > 2 * target.sms:
-        most = 4 if p.tile_bytes < 32768 else 3 if blocks <= 3 * target.sms else most
+        most = 4 if p.tile_bytes < 32768 else 3 if step.splits or blocks <= 3 * target.sms else most
     return step._replace(stages=min(step.stages, most), registers=registers)
+
+
+def _ragged_splits(p: Problem, blocks: int, keys: int, target: Target) -> int:
+    """For few queries a sequence: splits that even out a batch too large to need any otherwise, or 0."""
+    load = blocks / target.sms
+    if p.wide or not 0.5 < load <= min(keys / RAGGED_KEYS, RAGGED_BLOCKS):
+        return 0
+    return min(16 if load < 1.5 else 8, count_slots(p))
 
 
 def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool, target: Target) -> Pass:
@@ -124,6 +135,8 @@ def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool
         worthwhile = keys > SHORT_CONTEXT or rows <= height
     else:
         worthwhile = p.wide or blocks * p.tile_bytes < SATURATING_BYTES * target.sms
+    if last and height <= FEW_ROWS and (ragged := _ragged_splits(p, blocks, keys, target)):
+        splits, worthwhile = ragged, True
     if last and not (splits > 1 and worthwhile and scratch_bytes(p) <= MAX_SCRATCH_BYTES):
         splits = 0
     few = height <= (8 if p.wide else FEW_ROWS)

@@ -134,7 +134,7 @@ class _Projection:
                 strides,
                 tokens,
                 schedule.prefetch if 1 in strides.weight else 0,
-                replace(config, routing=routing),
+                replace(config, routing=routing, late=routing.lookup == "own"),
             ),
             m.out.device,
             target,

@@ -24,11 +24,13 @@ FEW_ROWS, SHORT_BYTES = 64, 1024
 # Every block repeats a fused norm or quantising. That beats a kernel of its own only for so few rows, and
 # for segments so short that a block can hold its weights in registers on their way in.
 FUSED_ROWS, FUSED_SEGMENT = 2, 512
-# With nothing fused, holding them still pays for this many rows, if they may load early.
-EARLY_ROWS = 8
+# With nothing fused, holding them still pays up to these sizes, if they may load early.
+EARLY_ROWS, EARLY_SEGMENTS = 8, 4
 # A weight of up to this many bytes can load in the gap ahead of its kernel, which is over so soon that the
 # next must start at once. Beside a larger one, the next's prefetch only competes, until near the end.
 SMALL_BYTES = 8 << 20
+# The most rows for which that holds. A model gains at more rows than a chain of lone products does.
+LATE_ROWS = {False: 8, True: 32}
 
 
 class Problem(NamedTuple):
@@ -141,7 +143,7 @@ def fit(t: Tiling, p: Problem, target: Target) -> Schedule:
     stages = max(min(stages, cdiv(walk, block_k) + 1), 1)
 
     prefetch = min(t.prefetch * 8192 // (height * p.weight_bits) // 64 * 64, walk)
-    late = split != "resident" and (p.routed or _weight_bytes(p) > SMALL_BYTES)
+    late = _weight_bytes(p) > SMALL_BYTES and p.k_major and p.rows <= LATE_ROWS[p.early]
     return Schedule(
         segments, split, block_n, block_m, block_k, t.warps, stages, prefetch, t.tma and p.tma, late
     )
@@ -156,7 +158,8 @@ def table() -> dict[str, Tiling]:
 def choose(p: Problem, target: Target) -> Schedule:
     small = _segment(p) <= FUSED_SEGMENT and _weight_bytes(p) <= SMALL_BYTES and not p.scale_span
     roomy = p.weight_bits == 16 and p.k_major and target.shared_bytes > 200_000
-    if small and (p.rows <= FUSED_ROWS if p.prologue else p.early and roomy and p.rows <= EARLY_ROWS):
+    early = p.early and roomy and p.rows <= EARLY_ROWS and count_segments(p.n, p.k) <= EARLY_SEGMENTS
+    if small and (p.rows <= FUSED_ROWS if p.prologue else early):
         return fit(Tiling("resident", MIN_HEIGHT, EARLY_ROWS, 256, 4, 1, 64), p, target)
     key = class_of(p)
     return fit(table().get(key) or table()[key.removesuffix(" short")], p, target)
