@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from triton.tools.disasm import get_sass
 
 import samebits as sb
 from samebits.ops import drafts, linear_rule
@@ -85,3 +86,20 @@ def test_the_rule_keeps_numerics_apart_from_schedule(form, n, k):
     for s in schedules:
         stack = 1 if s.split in linear_rule.UNSTACKED else s.segments
         assert stack * s.block_n >= MIN_HEIGHT and stack * s.block_m >= MIN_COLUMNS
+
+
+def decode_kernels(sequences, kv_heads, capacity):
+    q, cache = torch.empty(sequences, 8, 128).bfloat16(), torch.empty(1, 32, kv_heads, 128).bfloat16()
+    table = torch.zeros(sequences, capacity // 32, dtype=torch.int32)
+    with compiling_for(90) as kernels:
+        sb.attention(q, cache, cache.clone(), table[:, 0].clone(), page_table=table)
+    return kernels
+
+
+def test_a_batch_is_split_only_if_it_could_hold_a_long_sequence():
+    assert [len(decode_kernels(32, 8, capacity)) for capacity in (1024, 8192)] == [1, 2]
+
+
+def test_the_merge_of_the_most_lanes_stays_in_registers():
+    _, merge = decode_kernels(1, 1, 8192)
+    assert "STL" not in get_sass(merge.asm["cubin"])
