@@ -1,18 +1,15 @@
 """The suite of one GPU's share of a layer under tensor parallelism. No collective is timed."""
 
 from collections.abc import Iterator
-from functools import partial
-from importlib.util import find_spec
 from itertools import product
 from typing import NamedTuple
 
 import torch
-from torch.nn.attention import SDPBackend
 
-from samebits.bench import flashinfer_attention as theirs
+from samebits.bench.attention import decode_peers
 from samebits.bench.attention_case import AttentionCase, Shape
 from samebits.bench.linear_case import LinearCase
-from samebits.bench.measure import Call, measure
+from samebits.bench.measure import measure
 from samebits.bench.report import Measurement
 from samebits.ops.launch import compile_ahead
 from samebits.ops.linear_rule import Problem
@@ -61,9 +58,5 @@ def tensor_parallel_suite(suite: str) -> Iterator[Measurement]:
             )
         for batch in BATCHES:
             case = _attention(layer, batch)
-            peers: dict[str, Call | None] = {
-                "FA2": theirs.decode(case) if find_spec("flashinfer") else None,
-                "cuDNN": partial(case.sdpa, SDPBackend.CUDNN_ATTENTION),
-            }
             label = f"{name}, attention of {layer.heads} heads on {layer.kv_heads}, {batch} x {LENGTH}"
-            yield measure(suite, label, case, peers, True)
+            yield measure(suite, label, case, decode_peers(case), True)
