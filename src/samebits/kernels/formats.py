@@ -97,15 +97,6 @@ def read_scale(scale: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def load_in_words(pointers: tl.tensor, mask: tl.tensor, word: tl.constexpr) -> tl.tensor:
-    """Each byte, as an unsigned `word`, out of the aligned one that holds it."""
-    size: tl.constexpr = word.primitive_bitwidth // 8
-    address = pointers.to(tl.int64)
-    words = tl.load((address & -size).to(tl.pointer_type(word)), mask, 0)
-    return words >> ((address & size - 1) * 8).to(word) & 0xFF
-
-
-@triton.jit
 def unpack_e2m1(packed: tl.tensor) -> tl.tensor:
     """[R, n] bytes to [R, 2n] BF16 values, low nibble first."""
     both = packed.to(tl.uint32) * 0x1001

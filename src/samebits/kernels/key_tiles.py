@@ -11,8 +11,9 @@ import triton.language as tl
 from samebits.kernels import pdl
 from samebits.kernels.bits import find_bit
 from samebits.kernels.cache import Place, exists, head_tile, load_heads, place_of, slot
-from samebits.kernels.formats import load_in_words, widen_byte
+from samebits.kernels.formats import widen_byte
 from samebits.kernels.key_lanes import TILE, tile_at
+from samebits.kernels.reductions import pick
 
 # The narrowest part that a dot takes.
 MIN_PART = tl.constexpr(16)
@@ -57,11 +58,6 @@ def look_ahead(
 
 
 @triton.jit
-def _pick(values: tl.tensor, step: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(tl.arange(0, STEPS) == step % STEPS.value, values, 0))
-
-
-@triton.jit
 def _once(values: tl.tensor) -> tl.tensor:
     """The values, found by one thread each. Triton would find them again in every thread of a load."""
     return tl.gather(values, tl.arange(0, TILE), 0)
@@ -102,15 +98,16 @@ def find_tile(
     Places hold scalars, but a gathered tile has one of vectors.
     """
     tiles, pages, v_pages, missing = ahead
-    tile = _pick(tiles, step)
+    now = tl.arange(0, STEPS) == step % STEPS.value
+    tile = pick(tiles, now)
     if c.run == 1:
         place, missing = _gather(p, s, b, reader, tile * TILE + tl.arange(0, TILE), c)
         return tile, (place,), missing
     else:
         runs: tl.tuple = ()
         for run in tl.static_range(len(pages)):
-            page = _pick(pages[run], step)
-            v_page = page if p.v_page_table is None else _pick(v_pages[run], step)
+            page = pick(pages[run], now)
+            v_page = page if p.v_page_table is None else pick(v_pages[run], now)
             runs += ((tile * TILE + run * c.run, page, v_page),)
         return tile, [Place(at[0], at[1], at[2]) for at in runs], missing
 
@@ -142,9 +139,11 @@ def _starts(
 def _load_bytes(
     starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr, transposed: tl.constexpr
 ) -> tl.tensor:
-    """Triton reorders a dot's sum if it loads 8 bits at a time."""
+    """Each byte out of the 16 bits that hold it. Triton reorders a dot's sum if it loads 8 at a time."""
     pointers, mask = head_tile(starts, stride, live, width, max(triton.next_power_of_2(width), MIN_PART))
-    picked = load_in_words(pointers, mask, tl.uint16)
+    address = pointers.to(tl.int64)
+    pairs = tl.load((address & -2).to(tl.pointer_type(tl.uint16)), mask, 0)
+    picked = pairs >> ((address & 1) * 8).to(tl.uint16) & 0xFF
     return picked.T if transposed else picked
 
 

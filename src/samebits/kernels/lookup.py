@@ -15,6 +15,7 @@ from samebits.draft_args import LearnArgs, ProposeArgs
 from samebits.kernels import pdl
 from samebits.kernels.paths import MAX_NODES, place_in
 from samebits.kernels.ranking import LOWEST, float_of, order_of
+from samebits.kernels.reductions import pick
 
 SUFFIX, HISTORY = tl.constexpr(draft_args.SUFFIX), tl.constexpr(draft_args.HISTORY)
 CANDIDATES, CHILDREN = tl.constexpr(draft_args.CANDIDATES), tl.constexpr(draft_args.CANDIDATES + 1)
@@ -77,11 +78,6 @@ def _child_costs(children: tl.tensor, copy: tl.tensor, matched: tl.tensor) -> tl
     return tl.where(rank < CANDIDATES, guessed, tl.where(matched > 0, 10 // tl.maximum(matched, 1), NEVER))
 
 
-@triton.jit
-def _pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(chosen, values, 0))
-
-
 @triton.jit(do_not_specialize=["nodes"])
 def propose_kernel(p: ProposeArgs, s: tl.tuple, nodes: tl.tensor, c: tl.constexpr) -> None:
     """A block to a sequence. Of equal costs, the earlier node's and then the earlier child's goes first."""
@@ -100,7 +96,7 @@ def propose_kernel(p: ProposeArgs, s: tl.tuple, nodes: tl.tensor, c: tl.constexp
     tokens, depths, masks = token + lane * 0, lane * 0, lane * 0 + 1
     cost, depth, copying = length * 0, length * 0, matched > 0
     for node in range(1, nodes):
-        copy = _pick(copies, lane == depth)
+        copy = pick(copies, lane == depth)
         children = tl.load(p.candidates + token * CANDIDATES + rank, rank < CANDIDATES, copy)
         added = cost + _child_costs(children, copy, tl.where(copying, matched + depth, 0))
         newest = (lane == node - 1)[:, None]
@@ -109,12 +105,12 @@ def propose_kernel(p: ProposeArgs, s: tl.tuple, nodes: tl.tensor, c: tl.constexp
 
         key = tl.min(costs * (MAX_NODES * CHILDREN) + edge)
         cost, taken = key // (MAX_NODES * CHILDREN), key % (MAX_NODES * CHILDREN)
-        costs, token = tl.where(edge == taken, NEVER, costs), _pick(offered, edge == taken)
+        costs, token = tl.where(edge == taken, NEVER, costs), pick(offered, edge == taken)
         parent, copying = lane == taken // CHILDREN, taken % CHILDREN == CANDIDATES
-        depth = _pick(depths, parent) + 1
+        depth = pick(depths, parent) + 1
         tokens, depths = tl.where(lane == node, token, tokens), tl.where(lane == node, depth, depths)
         if p.mask is not None:
-            masks = tl.where(lane == node, _pick(masks, parent) | 1 << lane, masks)
+            masks = tl.where(lane == node, pick(masks, parent) | 1 << lane, masks)
     tl.store(p.tokens + row * nodes + lane, tokens, lane < nodes)
     tl.store(p.depths + row * nodes + lane, depths, lane < nodes)
     if p.mask is not None:

@@ -40,6 +40,12 @@ def unit_sum(p: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    """The one integer of `values` that is `chosen`, or 0 if none is."""
+    return tl.sum(tl.where(chosen, values, 0))
+
+
+@triton.jit
 def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """The maximum, or NaN if either is NaN."""
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)

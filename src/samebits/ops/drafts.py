@@ -69,6 +69,45 @@ def move(cache: torch.Tensor, page_table: torch.Tensor, seq_lens: torch.Tensor, 
     _run(MoveArgs(cache.view(torch.int32), page_table, seq_lens, paths), paths.shape[1])
 
 
+class _Kernel(NamedTuple):
+    function: Any
+    grid: tuple[int, ...]
+    config: Any
+    warps: int
+
+
+def _lookup(m: ProposeArgs | LearnArgs, pdl: bool) -> LookupConfig:
+    return LookupConfig(m.history.shape[1], m.candidates.shape[0], pdl)
+
+
+def _propose(m: ProposeArgs, pdl: bool) -> _Kernel:
+    return _Kernel(propose_kernel, m.last.shape, _lookup(m, pdl), 4)
+
+
+def _learn(m: LearnArgs, pdl: bool) -> _Kernel:
+    return _Kernel(learn_kernel, m.tokens.shape, _lookup(m, pdl), 1 if m.logits is None else 16)
+
+
+def _accept(m: AcceptArgs, pdl: bool) -> _Kernel:
+    return _Kernel(accept_kernel, m.last.shape, PathsConfig(pdl), 1)
+
+
+def _move(m: MoveArgs, pdl: bool) -> _Kernel:
+    planes, _, heads, page_size, words = m.cache.shape
+    return _Kernel(
+        move_kernel, (planes * heads, *m.seq_lens.shape), PathsConfig(pdl, heads, page_size, words), 4
+    )
+
+
+# By the type of an op's arguments: what runs it on the CPU, and what plans it for a GPU.
+_BACK_ENDS: dict[type, tuple[Callable[[Any], None], Callable[[Any, bool], _Kernel]]] = {
+    ProposeArgs: (reference.propose, _propose),
+    LearnArgs: (reference.learn, _learn),
+    AcceptArgs: (reference.accept, _accept),
+    MoveArgs: (reference.move, _move),
+}
+
+
 def _run(args: Any, nodes: int) -> None:
     kind: Any = type(args)
     _plan(kind, describe(args), nodes)(args)
@@ -76,30 +115,9 @@ def _run(args: Any, nodes: int) -> None:
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(kind: Any, key: tuple[Any, ...], nodes: int) -> Callable[[Any], None]:
-    m = kind(*restore(key))
+    m, (on_cpu, plan_kernel) = kind(*restore(key)), _BACK_ENDS[kind]
     device = m[0].device
     if (target := launch.target_of(device)) is None:
-        return _REFERENCES[kind]
-    pdl = target.overlaps("safe")
-
-    def planned(kernel: Any, grid: tuple[int, ...], config: Any, warps: int) -> Launch:
-        return Launch(kernel, grid, (strides_of(m), nodes, config), device, target, warps=warps)
-
-    if kind is AcceptArgs:
-        return planned(accept_kernel, m.last.shape, PathsConfig(pdl), 1)
-    if kind is MoveArgs:
-        planes, _, heads, page_size, words = m.cache.shape
-        config = PathsConfig(pdl, heads, page_size, words)
-        return planned(move_kernel, (planes * heads, *m.seq_lens.shape), config, 4)
-    lookup = LookupConfig(m.history.shape[1], m.candidates.shape[0], pdl)
-    if kind is ProposeArgs:
-        return planned(propose_kernel, m.last.shape, lookup, 4)
-    return planned(learn_kernel, m.tokens.shape, lookup, 1 if m.logits is None else 16)
-
-
-_REFERENCES: dict[type, Callable[[Any], None]] = {
-    ProposeArgs: reference.propose,
-    LearnArgs: reference.learn,
-    AcceptArgs: reference.accept,
-    MoveArgs: reference.move,
-}
+        return on_cpu
+    function, grid, config, warps = plan_kernel(m, target.overlaps("safe"))
+    return Launch(function, grid, (strides_of(m), nodes, config), device, target, warps=warps)
