@@ -10,6 +10,7 @@ from samebits.engine.pacing import Form
 from samebits.engine.request import SamplingParams
 from samebits.engine.runner import Runner
 from tests.support.checkpoints import CPU
+from tests.support.engines import save_model
 from tests.support.prompts import MODEL
 
 pytestmark = pytest.mark.large
@@ -27,14 +28,14 @@ def test_a_repetitive_answer_takes_fewer_steps_than_tokens(monkeypatch):
     assert outcome.task == "echo" and 2 <= outcome.steps < outcome.tokens == 16
 
 
-def test_step_times_force_each_form(folder, monkeypatch):
+def test_step_times_force_each_form(tmp_path, monkeypatch):
     forms, decode = [], Runner.decode
     monkeypatch.setattr(Runner, "decode", lambda *step: (forms.append(step[-1]), decode(*step))[1])
-    times, plain = speculation.step_times(load(folder, CPU), [Form(7), Form(15, True)], 8, 12)
+    times, plain = speculation.step_times(load(save_model(tmp_path), CPU), [Form(7), Form(15, True)], 8, 12)
     assert min(*times, plain) > 0
     assert [form for form, _ in groupby(forms)] == [Form(7), Form(15, True), Form(0)]
 
 
-def test_noise_is_timed_at_each_batch_size(folder):
-    rows = list(speculation.futile_times(load(folder, CPU), 3))
+def test_futile_drafts_are_timed_at_each_batch_size(tmp_path):
+    rows = list(speculation.futile_times(load(save_model(tmp_path), CPU), 3))
     assert [row[0] for row in rows] == [1, 8, 32] and min(map(min, rows)) > 0

@@ -37,7 +37,7 @@ def start_noting(model, mode, given, folder):
 def time_noting(tmp_path, free_bytes, **given):
     """The figures, and the events with repeats dropped."""
     # A spawned process finds the function by this name, which is not the one that pytest gives the module.
-    from tests.integrations.test_vllm_bench import start_noting
+    from tests.bench.test_vllm import start_noting
 
     results = vllm.time_modes(MODEL, {"log": str(tmp_path / "log"), **given}, free_bytes, start_noting)
     return results, [event for event, _ in groupby((tmp_path / "log").read_text().splitlines())]

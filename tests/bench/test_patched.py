@@ -7,7 +7,7 @@ from tests.support.checkpoints import tiny_config
 
 
 @pytest.mark.large
-def test_the_suite(monkeypatch):
+def test_each_case_is_timed_beside_transformers(monkeypatch):
     monkeypatch.setitem(patched.SHAPES, patched.MODEL, tiny_config())
     monkeypatch.setattr(patched, "REPEATS", 1)
     monkeypatch.setattr(patched, "STEPS", 2)
