@@ -1,10 +1,11 @@
-"""`samebits bench` with no GPU: its list of suites, what it keeps after a failure, and its chart."""
+"""`samebits bench`: its list of suites, what it prints and saves, and its chart of saved runs."""
 
 import json
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from samebits import cli
 from samebits.bench import ops, report, results
@@ -121,3 +122,22 @@ def test_a_chart_says_that_it_needs_matplotlib(monkeypatch):
     monkeypatch.delattr("samebits.bench.chart", raising=False)
     with pytest.raises(ValueError, match="--chart needs matplotlib"):
         bench("--chart", "a.svg")
+
+
+@pytest.mark.large
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_bench_says_that_it_needs_a_gpu(samebits):
+    assert "no GPU" in samebits("bench")[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_bench_prints_a_table_and_writes_json(samebits, tmp_path, monkeypatch):
+    from samebits.bench import attention
+
+    monkeypatch.setattr(attention, "DECODES", [(1, 1024)])
+    monkeypatch.setattr(attention, "find_spec", lambda name: None)
+    status, printed = samebits("bench", "attention", "--json", tmp_path / "out.json")
+    row, *_ = json.loads((tmp_path / "out.json").read_text())["measurements"]
+    assert status == 0 and "decode 1 x 1024" in printed.out and "absent" in printed.out
+    assert row["peers"]["XQA"] == "absent" and row["ratio"] == row["peers"]["cuDNN"] / row["time"]
