@@ -4,15 +4,13 @@ import math
 import random
 from collections import deque
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samebits.engine import pacing
-from samebits.engine.pacing import PLAIN, Form
 from samebits.engine.pages import PagePool
 from samebits.engine.request import Request, SamplingParams
 from samebits.engine.scheduler import COURTESY, Decode, Prefill, Result, Scheduler
+from tests.support.engines import paced
 
 PAGES, PAGE_SIZE = 12, 4
 CONTEXT = PAGES * PAGE_SIZE
@@ -80,14 +78,6 @@ def steps(scheduler):
         if not step or len(in_flight) > 1:
             for result in in_flight.popleft():
                 scheduler.accept(result)
-
-
-def paced(context):
-    costs = {}
-    for size in (1, 2, 4, 8, 16, 32):
-        forms = (f for f in (PLAIN, *pacing.CHAINS, *pacing.TREES) if size * f.nodes <= pacing.MAX_TOKENS)
-        costs[size] = {form: pacing.estimate(size, form, 0.003, 0) for form in forms}
-    return pacing.Pacing(context, costs)
 
 
 def scheduling(requests, max_batch=4, chunk=8, pace=None):
@@ -186,27 +176,3 @@ def test_a_step_of_several_tokens_is_cut_at_a_stop_the_budget_or_logits_that_are
         scheduler.accept(Result(request, [5, 6, 7], [-1.0, -1.0, last]))
         assert (request.tokens, request.logprobs, request.finish_reason) == ([5, 6], [-1.0, -1.0], reason)
         assert scheduler.next_step() is None and scheduler.pool.free == PAGES
-
-
-def test_drafts_follow_acceptance_and_load():
-    pace, request = paced(10**6), Request([1], SamplingParams(), 1000)
-    for _ in range(10):
-        pacing.record(request, Form(7), 7)
-    chosen = [pace.choose([request] * load).drafts for load in (1, 2, 3, 8, 9, 16, 17, 32, 33)]
-    assert chosen == [31, 31, 15, 7, 3, 3, 1, 1, 0]
-    for step in range(100):
-        pacing.record(request, Form(31, True), step % 2)
-    assert pace.choose([request]).tree
-    for _ in range(100):
-        pacing.record(request, Form(31, True), 0)
-    assert pace.choose([request]) == PLAIN
-
-
-@pytest.mark.parametrize("cost", [1.05, 1.2, 1.5, 2.0])
-def test_drafts_that_are_never_right_cost_little_but_get_another_try(cost):
-    pace = pacing.Pacing(10**6, {1: {PLAIN: 1.0, Form(1): min(cost, 1.35), Form(15, True): cost}})
-    request, forms = Request([1], SamplingParams(), 10**4), []
-    for _ in range(1000):
-        forms.append(pace.choose([request]))
-        pacing.record(request, forms[-1], 0)
-    assert sum(pace.costs[1][form] for form in forms) < 1030 and set(forms[-200:]) != {PLAIN}

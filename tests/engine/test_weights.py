@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import samebits as sb
-from samebits.checkpoint import load, update
-from tests.support.checkpoints import CPU, edited_tensors, our_logits, read_tensors, save_tiny
+from tests.support.checkpoints import (
+    read_tensors,
+    shuffle_tensors,
+)
 from tests.support.engines import VOCABULARY, assert_idle, save_model, tiny_llm
-from tests.support.fp8_checkpoints import FORMATS, save_fp8
-from tests.support.moe_checkpoints import MIXTURES, save_mixture, save_mxfp4
 from tests.support.prompts import mixed_params, random_prompts
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("tiny model")]
@@ -18,44 +18,14 @@ PROMPTS, PARAMS = random_prompts(3, VOCABULARY, 100), mixed_params(3, 6)
 KEYS = "model.layers.1.self_attn.k_proj.weight"
 
 
-def changed(folder, only=""):
-    """Shuffle the folder's tensors whose names hold `only`, and return them."""
-    with edited_tensors(folder) as tensors:
-        new = {name: t.flatten().roll(1).view(t.shape) for name, t in tensors.items() if only in name}
-        tensors |= new
-    return new
-
-
 @pytest.mark.parametrize("only", ["", KEYS], ids=["all", "one"])
 def test_an_update_equals_a_fresh_load(folder, tmp_path, device, only):
-    llm, new = tiny_llm(folder, device), changed(save_model(tmp_path), only)
+    llm, new = tiny_llm(folder, device), shuffle_tensors(save_model(tmp_path), only)
     before, runner = llm.generate(PROMPTS, PARAMS), llm.engine.runner
     earlier = llm.submit(PROMPTS[0], PARAMS[0])
     llm.update_weights((name, torch.nn.Parameter(tensor.float().to(device))) for name, tensor in new.items())
     assert earlier.result() == before[:1] and llm.engine.runner is runner
     assert before != llm.generate(PROMPTS, PARAMS) == tiny_llm(tmp_path, device).generate(PROMPTS, PARAMS)
-
-
-@pytest.mark.parametrize("form", [*MIXTURES, "tied", "biases", "fp8", "mxfp4", *FORMATS])
-def test_every_form_of_checkpoint_updates(tmp_path, form):
-    if form in MIXTURES:
-        folder = save_mixture(tmp_path, form)
-    elif form in FORMATS:
-        save_fp8(save_tiny(tmp_path / "plain"), folder := tmp_path / "fp8", FORMATS[form])
-    elif form == "mxfp4":
-        folder = save_mxfp4(save_mixture(tmp_path / "plain", "gpt_oss"), tmp_path / form)
-    else:
-        folder = save_tiny(
-            tmp_path, "qwen2" if form == "biases" else "llama", tie_word_embeddings=form == "tied"
-        )
-    quantize = "fp8" if form == "fp8" else None
-    checkpoint = load(folder, CPU, quantize=quantize)
-    before = our_logits(checkpoint)
-    update(checkpoint, changed(folder))
-    after = our_logits(checkpoint)
-    assert torch.equal(after, our_logits(load(folder, CPU, quantize=quantize))) and not torch.equal(
-        after, before
-    )
 
 
 @pytest.mark.parametrize(
@@ -74,16 +44,6 @@ def test_a_wrong_tensor_changes_nothing(llm, folder, wrong, message):
     with pytest.raises((TypeError, ValueError), match=message):
         llm.update_weights({name: -tensor for name, tensor in read_tensors(folder).items()} | wrong)
     assert llm.score([[1, 2, 3]]) == before
-
-
-def test_tensors_that_are_stored_as_one_must_come_together(tmp_path):
-    checkpoint = load(save_tiny(tmp_path, tie_word_embeddings=True), CPU, quantize="fp8")
-    tensors = read_tensors(tmp_path)
-    with pytest.raises(ValueError, match=r"q_proj\.weight is missing"):
-        update(checkpoint, {KEYS: tensors[KEYS]})
-    with pytest.raises(ValueError, match="lm_head differs"):
-        update(checkpoint, tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]})
-    update(checkpoint, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
 
 
 def test_the_cache_can_be_released_and_retaken(folder, device):

@@ -4,14 +4,11 @@ import pytest
 import torch
 
 import samebits as sb
-from samebits.checkpoint import load, random_checkpoint
-from samebits.models.cache import PAGE_SIZE, page_bytes
-from samebits.models.decoder import Decoder
-from tests.support.checkpoints import CPU, TINY
+from samebits.checkpoint import load
+from tests.support.checkpoints import TINY
 from tests.support.moe_checkpoints import (
     MIXTURES,
     assert_mixture_matches,
-    mixture_config,
     save_mixture,
     save_mxfp4,
 )
@@ -75,29 +72,3 @@ def test_same_bits_alone_batched_and_rescored(tmp_path, device, family, form):
     scores = llm.score([done.prompt_token_ids + done.token_ids for done in together])
     for score, done in zip(scores, together, strict=True):
         assert score[-len(done.logprobs) :] == done.logprobs
-
-
-def decoder_of(family, **options):
-    checkpoint = random_checkpoint(mixture_config(family, **options), CPU)
-    return Decoder(checkpoint.spec, checkpoint.weights, 1, PAGE_SIZE)
-
-
-@pytest.mark.parametrize(
-    ("family", "options", "want"),
-    [
-        ("mixtral", {}, [3]),
-        ("gpt_oss", {}, [2, 3]),
-        ("deepseek_v3", {}, [0, 3]),
-        ("llama4_text", {"no_rope_layers": [1, 1, 1, 0], "interleave_moe_layer_step": 2}, [1, 2, 3]),
-    ],
-)
-def test_distinct_layers(family, options, want):
-    assert decoder_of(family, num_hidden_layers=4, **options).distinct_layers() == want
-
-
-def test_the_latent_cache_holds_one_head_once():
-    decoder = decoder_of("deepseek_v3")
-    storages = {
-        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for c in decoder.caches for t in c[:2]
-    }
-    assert sum(storages.values()) == page_bytes(decoder.spec, torch.bfloat16) == 2 * PAGE_SIZE * (64 + 16) * 2

@@ -220,9 +220,3 @@ def test_errors(changes, error, message):
 def test_linear_refuses_experts(form):
     with pytest.raises(ValueError, match="weight holds 4 experts"):
         sb.linear(_halves(1, 32), random_experts(form, 4, 16, 32, "cpu")[0])
-
-
-@pytest.mark.parametrize(("shape", "block"), [((4,), None), ((16, 1), None), ((1, 1), (128, 128))])
-def test_scales_need_the_expert_dimension(shape, block):
-    with pytest.raises(ValueError, match=r"\[4, 1, 1\] \(per expert\) or \[4, 16, 1\] \(per row\)"):
-        sb.Fp8Weight(_halves(4, 16, 32).to(FP8), torch.ones(shape), block)

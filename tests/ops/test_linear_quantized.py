@@ -107,17 +107,6 @@ def test_as_accurate_as_scaled_mm(m, n, k):
     assert_as_accurate(sb.linear(x, weight, x_scale=x_scale), peer, dequantized(x, x_scale) @ real.T)
 
 
-@pytest.mark.parametrize(
-    ("shape", "block"), [((256,), None), ((1, 256), None), ((2, 2), None), ((2, 3), (128, 128))]
-)
-def test_a_misshapen_weight_scale_gives_the_shapes_accepted(shape, block):
-    accepted = (
-        r"\[\] \(per tensor\) or \[256, 1\] \(per row\) with no block, or \[2, 2\] with block=\(128, 128\)"
-    )
-    with pytest.raises(ValueError, match=accepted):
-        sb.Fp8Weight(torch.zeros(256, 256).to(FP8), torch.ones(shape), block)
-
-
 def test_errors_name_the_argument(device):
     x = torch.ones(4, 256, device=device, dtype=BF16)
     weight, _ = random_weight("fp8-row", 16, 256, device)

@@ -151,4 +151,7 @@ def test_errors_name_the_argument(device):
     for change, message in cases:
         with pytest.raises(ValueError, match=message):
             sb.sample(logits, **change)
-    assert sb.sample(logits[:0])[0].shape == (0,)
+
+
+def test_no_rows(device):
+    assert sb.sample(torch.zeros(0, 9, device=device))[0].shape == (0,)

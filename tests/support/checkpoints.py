@@ -98,3 +98,11 @@ def our_logits(checkpoint, tokens=TOKENS):
 @torch.no_grad()
 def their_logits(folder, dtype=torch.float32, tokens=TOKENS):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)(tokens[None]).logits[0]
+
+
+def shuffle_tensors(folder, only=""):
+    """Shuffle the folder's tensors whose names hold `only`, and return them."""
+    with edited_tensors(folder) as tensors:
+        new = {name: t.flatten().roll(1).view(t.shape) for name, t in tensors.items() if only in name}
+        tensors |= new
+    return new

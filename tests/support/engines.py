@@ -1,6 +1,7 @@
 """The tiny model of the engine's tests. One geometry and one `max_batch`, so that a GPU compiles once."""
 
 import samebits as sb
+from samebits.engine import pacing
 from tests.support.checkpoints import TINY, save_tiny
 
 VOCABULARY = TINY["vocab_size"]
@@ -17,3 +18,14 @@ def tiny_llm(folder, device, **options):
 def assert_idle(llm):
     stats = llm.stats()
     assert (stats.running, stats.waiting, stats.free_pages) == (0, 0, stats.pages)
+
+
+def paced(context):
+    """A choice of drafts from estimated costs."""
+    costs = {}
+    for size in (1, 2, 4, 8, 16, 32):
+        forms = (
+            f for f in (pacing.PLAIN, *pacing.CHAINS, *pacing.TREES) if size * f.nodes <= pacing.MAX_TOKENS
+        )
+        costs[size] = {form: pacing.estimate(size, form, 0.003, 0) for form in forms}
+    return pacing.Pacing(context, costs)
