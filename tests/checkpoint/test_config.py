@@ -7,8 +7,16 @@ import pytest
 from samebits.checkpoint import load
 from samebits.checkpoint.config import read_spec
 from tests.support.checkpoints import CPU, tiny_config
+from tests.support.moe_checkpoints import MIXTURES, mixture_config
 
 LONGROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 16, "long_factor": [2.0] * 16}
+
+
+def assert_refused(folder, config, message):
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message) as raised:
+        load(folder, CPU)
+    assert "\n" not in str(raised.value)
 
 
 @pytest.mark.parametrize(
@@ -40,10 +48,37 @@ LONGROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 16, 
     ],
 )
 def test_refused_before_the_weights_are_looked_for(tmp_path, options, message):
-    (tmp_path / "config.json").write_text(json.dumps(tiny_config(**options)))
-    with pytest.raises(ValueError, match=message) as raised:
-        load(tmp_path, CPU)
-    assert "\n" not in str(raised.value)
+    assert_refused(tmp_path, tiny_config(**options), message)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok is 9"),
+        ("mixtral", {"num_local_experts": 4096}, "has 4096 experts"),
+        ("mixtral", {"num_local_experts": 0}, "num_local_experts is 0"),
+        ("mixtral", {"attention_chunk_size": 8}, "attention_chunk_size is 8"),
+        ("mixtral", {"quantization_config": {"quant_method": "mxfp4"}}, "quant_method is 'mxfp4'"),
+        ("granitemoe", {"residual_multiplier": 0}, "residual_multiplier is 0"),
+        ("granitemoe", {"logits_scaling": None}, "logits_scaling is None"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
+        ("gpt_oss", {"swiglu_limit": 10.0}, "swiglu_limit is 10.0"),
+        ("llama4_text", {"no_rope_layers": [1], "layer_types": ["full_attention"] * 2}, "no_rope_layers"),
+        (
+            "llama4_text",
+            {"rope_parameters": MIXTURES["gpt_oss"]["rope_parameters"]},
+            "use_qk_norm, is 'yarn'",
+        ),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        ("deepseek_v3", {"topk_method": "greedy"}, "topk_method is 'greedy'"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq is 2"),
+        ("deepseek_v3", {"n_group": 3}, "n_group is 3"),
+        ("deepseek_v3", {"num_experts_per_tok": 5}, "only 4 to choose from"),
+        ("deepseek_v3", {"kv_lora_rank": 72}, "kv_lora_rank"),
+    ],
+)
+def test_a_mixture_is_refused_before_the_weights_are_looked_for(tmp_path, family, options, message):
+    assert_refused(tmp_path, mixture_config(family, **options), message)
 
 
 def test_harmless_extras():

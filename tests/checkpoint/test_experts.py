@@ -1,7 +1,5 @@
 """Every way in which a checkpoint may hold a mixture of experts."""
 
-import json
-
 import pytest
 import torch
 from transformers import Llama4Config, Llama4ForConditionalGeneration
@@ -13,7 +11,6 @@ from tests.support.checkpoints import CPU, edited_json, edited_tensors, read_ten
 from tests.support.fp8_checkpoints import FORMATS, SQUARE, real_values, save_fp8, set_quantization, spread
 from tests.support.moe_checkpoints import (
     EXPERTS,
-    MIXTURES,
     mixture_config,
     save_mixture,
     save_mxfp4,
@@ -105,38 +102,6 @@ def test_bad_tensor(tmp_path, family, name, value, message):
         if value is None:
             del tensors[name]
     with pytest.raises(ValueError, match=message.format(name)):
-        load(tmp_path, CPU)
-
-
-@pytest.mark.parametrize(
-    ("family", "options", "message"),
-    [
-        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok is 9"),
-        ("mixtral", {"num_local_experts": 4096}, "has 4096 experts"),
-        ("mixtral", {"num_local_experts": 0}, "num_local_experts is 0"),
-        ("mixtral", {"attention_chunk_size": 8}, "attention_chunk_size is 8"),
-        ("mixtral", {"quantization_config": {"quant_method": "mxfp4"}}, "quant_method is 'mxfp4'"),
-        ("granitemoe", {"residual_multiplier": 0}, "residual_multiplier is 0"),
-        ("granitemoe", {"logits_scaling": None}, "logits_scaling is None"),
-        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
-        ("gpt_oss", {"swiglu_limit": 10.0}, "swiglu_limit is 10.0"),
-        ("llama4_text", {"no_rope_layers": [1], "layer_types": ["full_attention"] * 2}, "no_rope_layers"),
-        (
-            "llama4_text",
-            {"rope_parameters": MIXTURES["gpt_oss"]["rope_parameters"]},
-            "use_qk_norm, is 'yarn'",
-        ),
-        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
-        ("deepseek_v3", {"topk_method": "greedy"}, "topk_method is 'greedy'"),
-        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq is 2"),
-        ("deepseek_v3", {"n_group": 3}, "n_group is 3"),
-        ("deepseek_v3", {"num_experts_per_tok": 5}, "only 4 to choose from"),
-        ("deepseek_v3", {"kv_lora_rank": 72}, "kv_lora_rank"),
-    ],
-)
-def test_refused_from_the_config_alone(tmp_path, family, options, message):
-    (tmp_path / "config.json").write_text(json.dumps(mixture_config(family, **options)))
-    with pytest.raises(ValueError, match=message):
         load(tmp_path, CPU)
 
 

@@ -13,7 +13,7 @@ import samebits as sb
 from samebits.bench.shapes import SHAPES
 from samebits.checkpoint import load, random_checkpoint
 from tests.support.checkpoints import save_tiny, their_logits
-from tests.support.engines import VOCABULARY
+from tests.support.engines import VOCABULARY, assert_rescoring_agrees
 from tests.support.prompts import mixed_params, random_prompts
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("tiny model")]
@@ -51,10 +51,7 @@ def test_a_quantised_model_keeps_the_contract(folder, device, quantize, kv_dtype
     assert together[:4] == [
         llm.generate([prompt], p)[0] for prompt, p in zip(prompts[:4], params, strict=False)
     ]
-    scores = llm.score([done.prompt_token_ids + done.token_ids for done in together])
-    assert [s[-len(done.logprobs) :] for s, done in zip(scores, together, strict=True)] == [
-        d.logprobs for d in together
-    ]
+    assert_rescoring_agrees(llm, together)
 
 
 @pytest.mark.parametrize(("kv_dtype", "tolerance"), [("fp8", 0.1), ("int8", 0.03)])

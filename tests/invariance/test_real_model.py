@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 import samebits as sb
 from samebits.checkpoint import load
 from tests.support.asserts import errors
+from tests.support.engines import assert_rescoring_agrees
 from tests.support.prompts import MODEL, mixed_params
 
 pytestmark = [pytest.mark.large, pytest.mark.real_model, pytest.mark.xdist_group("real model")]
@@ -122,9 +123,7 @@ def test_any_batch_gives_the_same_tokens_and_bits(llm, crowd, device):
 
 def test_rescoring_gives_the_same_bits(llm, crowd):
     *_, together = crowd
-    scores = llm.score([done.prompt_token_ids + done.token_ids for done in together])
-    for score, done in zip(scores, together, strict=True):
-        assert score[-len(done.logprobs) :] == done.logprobs
+    assert_rescoring_agrees(llm, together)
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import torch
 import samebits as sb
 from samebits.checkpoint import load
 from tests.support.checkpoints import TINY
+from tests.support.engines import assert_rescoring_agrees
 from tests.support.moe_checkpoints import (
     MIXTURES,
     assert_mixture_matches,
@@ -69,6 +70,4 @@ def test_same_bits_alone_batched_and_rescored(tmp_path, device, family, form):
     together = llm.generate(prompts, params)
     assert together == [llm.generate([prompt], p)[0] for prompt, p in zip(prompts, params, strict=True)]
     llm.engine.scheduler.chunk_tokens = 23
-    scores = llm.score([done.prompt_token_ids + done.token_ids for done in together])
-    for score, done in zip(scores, together, strict=True):
-        assert score[-len(done.logprobs) :] == done.logprobs
+    assert_rescoring_agrees(llm, together)

@@ -8,7 +8,8 @@ import pytest
 
 import samebits as sb
 from tests.support.checkpoints import save_tiny
-from tests.support.serving import CHAT, COMPLETIONS, is_idle, serving, stalled, wait_until
+from tests.support.engines import is_idle
+from tests.support.serving import CHAT, COMPLETIONS, serving, stalled, wait_until
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("server")]
 

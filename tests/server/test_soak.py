@@ -9,7 +9,8 @@ import pytest
 
 import samebits as sb
 from tests.support.backends import forget_plans
-from tests.support.serving import CHAT, COMPLETIONS, is_idle, wait_until
+from tests.support.engines import is_idle
+from tests.support.serving import CHAT, COMPLETIONS, wait_until
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("server")]
 

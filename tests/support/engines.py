@@ -15,11 +15,6 @@ def tiny_llm(folder, device, **options):
     return sb.LLM(folder, device, max_batch=32, **options)
 
 
-def assert_idle(llm):
-    stats = llm.stats()
-    assert (stats.running, stats.waiting, stats.free_pages) == (0, 0, stats.pages)
-
-
 def paced(context):
     """A choice of drafts from estimated costs."""
     costs = {}
@@ -29,3 +24,18 @@ def paced(context):
         )
         costs[size] = {form: pacing.estimate(size, form, 0.003, 0) for form in forms}
     return pacing.Pacing(context, costs)
+
+
+def is_idle(llm):
+    stats = llm.stats()
+    return (stats.running, stats.waiting, stats.free_pages) == (0, 0, stats.pages)
+
+
+def assert_idle(llm):
+    assert is_idle(llm), llm.stats()
+
+
+def assert_rescoring_agrees(llm, completions):
+    scores = llm.score([done.prompt_token_ids + done.token_ids for done in completions])
+    for index, (score, done) in enumerate(zip(scores, completions, strict=True)):
+        assert score[-len(done.logprobs) :] == done.logprobs, f"completion {index} differs when rescored"

@@ -71,11 +71,6 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
-def is_idle(llm):
-    stats = llm.stats()
-    return (stats.running, stats.waiting, stats.free_pages) == (0, 0, stats.pages)
-
-
 @contextlib.contextmanager
 def stalled(llm):
     """Inside, the engine's thread is held in a callback, so whatever is submitted stays unfinished."""
