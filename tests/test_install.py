@@ -28,7 +28,7 @@ def run(*command, cwd):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_generate(tmp_path, source):
+def test_a_fresh_install_has_every_file_and_generates_the_same_tokens(tmp_path, source):
     """Both install the last commit, so that nothing untracked or built earlier can stand in for a file."""
     clone, scripts = tmp_path / "clone", tmp_path / "venv" / "bin"
     run("git", "clone", "-q", ROOT, clone, cwd=tmp_path)

@@ -81,7 +81,7 @@ def test_a_mixture_is_refused_before_the_weights_are_looked_for(tmp_path, family
     assert_refused(tmp_path, mixture_config(family, **options), message)
 
 
-def test_harmless_extras():
+def test_harmless_extra_options_change_nothing():
     extras = {
         "rope_interleaved": False,
         "pretraining_tp": 2,
@@ -101,6 +101,6 @@ def test_yarn_extends_the_context_and_leaves_the_config_alone():
     ("name", "activation"),
     [("silu", "swiglu"), ("gelu", "geglu"), ("gelu_new", "geglu_tanh"), ("gelu_pytorch_tanh", "geglu_tanh")],
 )
-def test_activation(name, activation):
+def test_hidden_act_picks_the_activation(name, activation):
     """The two GELUs are too close for 16-bit logits to tell apart."""
     assert read_spec(tiny_config(hidden_act=name)).activation == activation

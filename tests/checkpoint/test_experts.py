@@ -40,13 +40,13 @@ def assert_same_experts(folder, other, dtype=torch.float32):
         ("deepseek_v3", "mlp.experts.7.up_proj.weight"),
     ],
 )
-def test_the_hubs_names_and_those_in_memory(tmp_path, family, on_the_hub):
+def test_the_hubs_names_and_those_in_memory_load_alike(tmp_path, family, on_the_hub):
     hub, memory = save_mixture(tmp_path / "hub", family), save_unconverted(tmp_path / "memory", family)
     assert f"model.layers.1.{on_the_hub}" in read_tensors(hub).keys() - read_tensors(memory).keys()
     assert_same_experts(hub, memory)
 
 
-def test_llama4_fused_or_split(tmp_path):
+def test_llama4_loads_alike_fused_or_split(tmp_path):
     fused, split = (save_mixture(tmp_path / name, "llama4_text") for name in ("fused", "split"))
     experts = assert_same_experts(fused, split_llama4_experts(split))
     assert experts.shared == 1 and experts.gate_up.weight.is_contiguous()
@@ -95,7 +95,7 @@ def test_only_the_stated_prediction_layers_are_skipped(tmp_path):
         ("deepseek_v3", "mlp.gate.e_score_correction_bias", None, "no tensor {}"),
     ],
 )
-def test_bad_tensor(tmp_path, family, name, value, message):
+def test_a_bad_tensor_is_named(tmp_path, family, name, value, message):
     name = f"model.layers.1.{name}"
     with edited_tensors(save_mixture(tmp_path, family)) as tensors:
         tensors[name] = value
@@ -167,7 +167,7 @@ def modelopt_columns(name, shape):
         ("gpt_oss", "modelopt dynamic", modelopt_columns),
     ],
 )
-def test_fused_fp8_experts(tmp_path, family, form, scaling):
+def test_fused_fp8_experts_hold_the_stored_values(tmp_path, family, form, scaling):
     plain = save_unconverted(tmp_path / "plain", family, intermediate_size=WIDTH)
     folder = save_fp8(plain, tmp_path / "fp8", FORMATS[form])
     with edited_tensors(plain) as real, edited_tensors(folder) as stored:

@@ -127,7 +127,7 @@ def test_the_most_specific_target_wins(plain, tmp_path):
     ]
 
 
-def test_quantised_head(plain, tmp_path):
+def test_a_quantised_head_holds_the_stored_values(plain, tmp_path):
     form = Format(compressed(CHANNEL, ignore=[]), ROW, None)
     head = load(save_fp8(plain, tmp_path / "fp8", form, ".*_proj|lm_head"), CPU).weights.head
     assert_same_bits(real_values(head.weight), read_tensors(plain)["lm_head.weight"])
@@ -151,7 +151,7 @@ def test_cache_scales_are_accepted(plain, tmp_path, leaf):
         ("weight", torch.ones(64, 128).to(torch.float8_e5m2), "has dtype torch.float8_e5m2"),
     ],
 )
-def test_bad_tensor(plain, tmp_path, leaf, value, message):
+def test_a_bad_tensor_is_named(plain, tmp_path, leaf, value, message):
     folder = save_fp8(plain, tmp_path / "fp8", FORMATS["modelopt"])
     with edited_tensors(folder) as tensors:
         tensors[f"{K_PROJ}.{leaf}"] = value
@@ -207,7 +207,7 @@ def test_quantize_covers_the_layers_alone(plain, mode, x_scale):
         assert projection.x_scale == x_scale
 
 
-def test_quantize_on_an_fp8_checkpoint(plain):
+def test_quantize_is_refused_on_an_fp8_checkpoint(plain):
     set_quantization(plain, fine_grained())
     with pytest.raises(ValueError, match="quantize is 'fp8', but the checkpoint is already FP8"):
         load(plain, CPU, quantize="fp8")

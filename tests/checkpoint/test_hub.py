@@ -62,7 +62,7 @@ def test_a_refused_config_downloads_no_weights(hub):
     assert not list(snapshot.glob("*.safetensors"))
 
 
-def test_repository_without_safetensors(hub):
+def test_a_repository_without_safetensors_is_refused(hub):
     (hub[0] / files.INDEX).unlink()
     with pytest.raises(FileNotFoundError, match=r"someone/tiny has no model\.safetensors"):
         load("someone/tiny", CPU)
@@ -84,7 +84,7 @@ def test_hub_errors_are_one_line(monkeypatch, error, message):
 
 @pytest.mark.real_model
 @pytest.mark.large
-def test_smollm2():
+def test_smollm2_loads_and_is_as_accurate_as_transformers():
     checkpoint = load(MODEL, CPU)
     assert checkpoint.stop_tokens == {checkpoint.tokenizer.convert_tokens_to_ids("<|im_end|>")}
     tokens = torch.tensor(checkpoint.tokenizer.encode(TEXT))

@@ -69,7 +69,7 @@ def test_weights_do_not_alias_the_file(folder):
         (torch.bfloat16, torch.float16, torch.float16),
     ],
 )
-def test_dtype(tmp_path, stored, asked, want, in_config):
+def test_dtype_is_the_one_asked_for_or_else_follows_the_checkpoint(tmp_path, stored, asked, want, in_config):
     with edited_json(save_tiny(tmp_path, dtype=stored) / "config.json") as config:
         if not in_config:
             del config["dtype"]
@@ -78,7 +78,7 @@ def test_dtype(tmp_path, stored, asked, want, in_config):
     assert weights.layers[0].qkv.weight.dtype == want
 
 
-def test_float16_overflow(folder):
+def test_a_value_too_large_for_float16_is_refused(folder):
     with edited_tensors(folder) as tensors:
         tensors[UP][3, 5] = -1e6
     with pytest.raises(ValueError, match=f"{UP} has values too large for float16"):
@@ -86,7 +86,7 @@ def test_float16_overflow(folder):
 
 
 @pytest.mark.parametrize(("name", "value"), [("dtype", torch.float32), ("quantize", "int4")])
-def test_bad_argument(folder, name, value):
+def test_a_bad_argument_is_named(folder, name, value):
     with pytest.raises(ValueError, match=f"{name} is '?{value}"):
         load(folder, CPU, **{name: value})
 
@@ -120,7 +120,7 @@ def test_a_different_stored_head_unties(folder):
         ("model.layers.0.mlp.up_proj.bias", torch.ones(256), "no place for: model.layers.0.mlp.up_proj.bias"),
     ],
 )
-def test_bad_tensor(folder, name, value, message):
+def test_a_bad_tensor_is_named(folder, name, value, message):
     with edited_tensors(folder) as tensors:
         tensors[name] = value
         if value is None:
@@ -136,7 +136,7 @@ def test_old_rope_buffers_are_skipped(folder):
     assert load(folder, CPU).spec == want
 
 
-def test_source_that_is_no_checkpoint(tmp_path):
+def test_a_source_that_is_no_checkpoint_is_refused(tmp_path):
     (tmp_path / "model.gguf").touch()
     for source, message in [
         (tmp_path / "absent", "absent does not exist"),
@@ -154,20 +154,20 @@ def test_pickled_weights_are_not_read(folder):
         load(folder, CPU)
 
 
-def test_missing_shard(tmp_path, shards):
+def test_a_missing_shard_is_named(tmp_path, shards):
     shards[1].unlink()
     with pytest.raises(FileNotFoundError, match=f"no {shards[1].name}, which"):
         load(tmp_path, CPU)
 
 
 @pytest.mark.parametrize("kept", [0, 20, -1])
-def test_truncated_shard(tmp_path, shards, kept):
+def test_a_truncated_shard_is_named(tmp_path, shards, kept):
     shards[1].write_bytes(shards[1].read_bytes()[:kept])
     with pytest.raises(ValueError, match=f"{shards[1].name} is truncated"):
         load(tmp_path, CPU)
 
 
-def test_tensor_in_two_shards(tmp_path, shards):
+def test_a_tensor_in_two_shards_is_refused(tmp_path, shards):
     shards[1].write_bytes(shards[0].read_bytes())
     with pytest.raises(ValueError, match=f"in both {shards[0].name} and {shards[1].name}"):
         load(tmp_path, CPU)
@@ -183,7 +183,7 @@ def test_tensor_in_two_shards(tmp_path, shards):
         ("tokenizer.json", "{}", "the tokenizer of .* cannot be loaded"),
     ],
 )
-def test_malformed_file(tmp_path, shards, name, text, message):
+def test_a_malformed_file_is_named(tmp_path, shards, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=message):
         load(tmp_path, CPU)

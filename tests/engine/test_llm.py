@@ -19,12 +19,12 @@ from tests.support.prompts import mixed_params, random_prompts
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("tiny model")]
 
 
-def greedy(tokens, **more):
+def up_to(tokens, **more):
     return sb.SamplingParams(max_tokens=tokens, **more)
 
 
 def test_greedy_tokens_are_the_likeliest_under_transformers(llm, folder):
-    (done,) = llm.generate([[5, 6, 7]], greedy(40))
+    (done,) = llm.generate([[5, 6, 7]], up_to(40))
     logits = their_logits(folder, tokens=torch.tensor(done.prompt_token_ids + done.token_ids))
     want = logits[2:-1].log_softmax(-1)
     assert (done.finish_reason, done.text, len(done.token_ids)) == ("length", "", 40)
@@ -76,9 +76,9 @@ def test_bad_options_are_named(folder):
 
 
 def test_a_stop_token_ends_one_request_only(llm):
-    (free,) = llm.generate([[9]], greedy(20, temperature=1.0, seed=1))
+    (free,) = llm.generate([[9]], up_to(20, temperature=1.0, seed=1))
     stop = free.token_ids[6]
-    params = [greedy(20, temperature=1.0, seed=1, stop_token_ids=stops) for stops in ([stop], [])]
+    params = [up_to(20, temperature=1.0, seed=1, stop_token_ids=stops) for stops in ([stop], [])]
     stopped, other = llm.generate([[9], [9]], params)
     assert (stopped.token_ids, stopped.finish_reason) == (
         free.token_ids[: free.token_ids.index(stop) + 1],
@@ -88,14 +88,14 @@ def test_a_stop_token_ends_one_request_only(llm):
 
 
 def test_the_drawn_seed_repeats_the_result(llm):
-    first, second = llm.generate([[3, 4]] * 2, greedy(20, temperature=1.0))
+    first, second = llm.generate([[3, 4]] * 2, up_to(20, temperature=1.0))
     assert first.seed != second.seed and first.token_ids != second.token_ids
-    assert llm.generate([3, 4], greedy(20, temperature=1.0, seed=first.seed)) == [first]
+    assert llm.generate([3, 4], up_to(20, temperature=1.0, seed=first.seed)) == [first]
 
 
 def test_tempered_log_probabilities(llm):
     raw, tempered = llm.generate(
-        [[8]] * 2, [greedy(9, temperature=0.5, seed=2, tempered=t) for t in (False, True)]
+        [[8]] * 2, [up_to(9, temperature=0.5, seed=2, tempered=t) for t in (False, True)]
     )
     assert raw.token_ids == tempered.token_ids and raw.logprobs != tempered.logprobs
     assert llm.score([[8, *raw.token_ids]]) == [raw.logprobs]
@@ -103,12 +103,12 @@ def test_tempered_log_probabilities(llm):
 
 
 def test_the_context_ends_a_generation(llm):
-    (done,) = llm.generate([[1] * 509], greedy(100))
+    (done,) = llm.generate([[1] * 509], up_to(100))
     assert (len(done.token_ids), done.finish_reason) == (3, "length")
     assert llm.score([done.prompt_token_ids + done.token_ids])[0][-3:] == done.logprobs
 
 
-def test_nothing_to_do(llm):
+def test_no_prompts_or_one_token_to_score_give_empty_results(llm):
     assert llm.generate([]) == []
     assert llm.score([[4], [4, 5]])[0] == []
 
@@ -202,7 +202,7 @@ def test_no_compile_and_no_host_sync_after_start_up(tmp_path, graphs, speculate)
                     assert len(llm.generate(prompts, mixed_params(len(prompts), 20))) == len(
                         llm.score(prompts)
                     )
-                ranked = greedy(40, n=count, temperature=0.5, top_logprobs=3, prompt_logprobs=True)
+                ranked = up_to(40, n=count, temperature=0.5, top_logprobs=3, prompt_logprobs=True)
                 assert len(list(llm.stream([1] * count, ranked))) >= count
         finally:
             torch.cuda.set_sync_debug_mode("default")
@@ -219,7 +219,7 @@ def test_memory_is_the_weights_the_cache_and_little_more():
     before = torch.cuda.memory_reserved()
     llm = sb.LLM(checkpoint, cache_tokens=1 << 16, prefix_cache=False)
     for length in (*range(500, 9000, 700), 20000):
-        llm.generate([[1] * length], greedy(2))
+        llm.generate([[1] * length], up_to(2))
         llm.score([[1] * length])
     llm.generate(random_prompts(300, VOCABULARY, 100), mixed_params(300, 8))
     assert torch.cuda.memory_reserved() - before - llm.engine.cache_bytes < 1.3e9

@@ -84,12 +84,12 @@ def test_a_refused_model_is_left_as_it_was(change, message):
         ("deepseek_v3", MIXTURES["deepseek_v3"] | {"v_head_dim": 24}, "v_head_dim is 24"),
     ],
 )
-def test_configs(family, options, message):
+def test_an_unsupported_config_is_refused(family, options, message):
     with pytest.raises(ValueError, match=message):
         patch(tiny_model(family, **options))
 
 
-def test_other_objects():
+def test_a_plain_module_is_refused():
     with pytest.raises(TypeError, match="model is a Linear"):
         patch(nn.Linear(2, 2))
 
@@ -111,7 +111,7 @@ def test_the_copy_of_interleaved_experts_is_announced():
     ],
 )
 @torch.no_grad()
-def test_changes_after_patching(change, message):
+def test_a_change_after_patching_is_refused_at_the_next_call(change, message):
     model = patch(tiny_model())
     change(model)
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
@@ -132,13 +132,13 @@ def test_changes_after_patching(change, message):
     ],
 )
 @torch.no_grad()
-def test_arguments(arguments, message):
+def test_an_unsupported_argument_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         patch(tiny_model())(PROMPT, **arguments)
 
 
 @torch.no_grad()
-def test_caches():
+def test_a_static_cache_and_one_that_dropped_needed_keys_are_refused():
     model = patch(tiny_model())
     with pytest.raises(TypeError, match="cache is a StaticCache"):
         model(PROMPT, None, None, StaticCache(model.config, 16))
@@ -158,12 +158,12 @@ def test_autocast_is_not_refused_and_changes_no_bit():
     assert torch.equal(got, model(PROMPT).logits)
 
 
-def test_generating_after_right_padding():
+def test_generating_after_right_padding_is_refused():
     with pytest.raises(ValueError, match="pad on the left"):
         patch(tiny_model()).generate(PROMPT, attention_mask=torch.tensor([[1, 1, 1, 0]]), max_new_tokens=2)
 
 
-def test_gradients():
+def test_a_call_that_needs_gradients_is_refused():
     model = patch(tiny_model())
     with pytest.raises(RuntimeError, match=r"embed_tokens\.weight needs a gradient"):
         model(PROMPT)
@@ -176,7 +176,7 @@ def test_gradients():
 
 
 @torch.no_grad()
-def test_the_name_alone_is_not_enough():
+def test_selecting_our_attention_without_patch_is_refused():
     patch(tiny_model())
     model = tiny_model()
     model.set_attn_implementation("samebits")

@@ -109,7 +109,7 @@ def test_a_mixture_of_experts(tmp_path, device):
         ),
     ],
 )
-def test_families(tmp_path, family, settings, calls):
+def test_each_family_matches_transformers_and_keeps_its_bits(tmp_path, family, settings, calls):
     assert_rescoring_agrees(check_tiny(save_tiny(tmp_path, family, **settings), CPU, calls))
 
 
@@ -120,5 +120,5 @@ def test_an_fp8_cache(tmp_path, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_torch_compile(tmp_path, family):
+def test_compiled_models_match_transformers_and_keep_their_bits(tmp_path, family):
     check_tiny(save_tiny(tmp_path, family), CPU, DENSE, compilation_config={"mode": 3})

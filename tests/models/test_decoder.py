@@ -28,7 +28,7 @@ def decoder_of(family, **options):
         ("llama4_text", {"no_rope_layers": [1, 1, 1, 0], "interleave_moe_layer_step": 2}, [1, 2, 3]),
     ],
 )
-def test_distinct_layers(family, options, want):
+def test_distinct_layers_has_one_layer_of_each_kind(family, options, want):
     assert decoder_of(family, num_hidden_layers=4, **options).distinct_layers() == want
 
 

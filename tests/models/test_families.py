@@ -43,16 +43,16 @@ def assert_matches(folder, device, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_family(tmp_path, device, family):
+def test_each_family_matches_transformers(tmp_path, device, family):
     assert_matches(save_tiny(tmp_path, family), device)
 
 
 @pytest.mark.parametrize(("family", "options"), OPTIONS.values(), ids=OPTIONS)
-def test_option(tmp_path, device, family, options):
+def test_each_option_matches_transformers(tmp_path, device, family, options):
     assert_matches(save_tiny(tmp_path, family, **options), device)
 
 
-def test_float16(tmp_path, device):
+def test_float16_matches_transformers(tmp_path, device):
     assert_matches(save_tiny(tmp_path, "qwen3"), device, torch.float16)
 
 

@@ -36,16 +36,16 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("family", MIXTURES)
-def test_family(tmp_path, device, family):
+def test_each_family_matches_transformers(tmp_path, device, family):
     assert_mixture_matches(load(save_mixture(tmp_path, family), device), tmp_path)
 
 
 @pytest.mark.parametrize(("family", "options"), OPTIONS.values(), ids=OPTIONS)
-def test_option(tmp_path, device, family, options):
+def test_each_option_matches_transformers(tmp_path, device, family, options):
     assert_mixture_matches(load(save_mixture(tmp_path, family, **options), device), tmp_path)
 
 
-def test_float16(tmp_path, device):
+def test_float16_matches_transformers(tmp_path, device):
     assert_mixture_matches(load(save_mixture(tmp_path, "granitemoe"), device, torch.float16), tmp_path)
 
 

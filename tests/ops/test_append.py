@@ -44,7 +44,7 @@ def test_stores_each_token_in_its_slot_and_nothing_else(device, page_size):
 @pytest.mark.parametrize(
     ("style", "d", "width", "start"), [("neox", 64, 64, 0), ("neox", 80, 20, 7), ("gptj", 128, 64, 64)]
 )
-def test_rope(device, style, d, width, start, normed):
+def test_rope_matches_complex_multiplication_after_any_norm(device, style, d, width, start, normed):
     s = random_sequence(3, device, (18, 2), d)
     norms = [random_norm(d, device) for _ in range(2)] if normed else [None, None]
     rope = sb.Rope(table(width, 50, device), style, *norms, start)

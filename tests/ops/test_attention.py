@@ -44,16 +44,16 @@ def test_odd_heads_cut_from_a_buffer_of_nan(device, heads, d, dv, counts):
 
 @pytest.mark.parametrize("counts", [None, [150, 4]])
 @pytest.mark.parametrize("options", [{"window": 70}, {"causal": False}, {"scale": -0.05}])
-def test_options(device, options, counts):
+def test_windows_non_causal_and_a_negative_scale_match_sdpa(device, options, counts):
     check_against_sdpa([random_sequence(n, device) for n in (300, 40)], counts, **options)
 
 
 @pytest.mark.parametrize("length", [2300, pytest.param(131_072, marks=pytest.mark.large)])
-def test_long_context(device, length):
+def test_a_long_context_matches_sdpa(device, length):
     check_against_sdpa([random_sequence(length, device, (8, 1))], [2])
 
 
-def test_padding_rows(device):
+def test_padding_rows_give_zeros(device):
     sequences = [ramp(n, device) for n in (5, 0, 1, 0)]
     q = torch.zeros(4, 2, 16, device=device, dtype=BF16)
     q[1::2] = torch.nan
@@ -79,7 +79,7 @@ def test_tokens_past_the_last_sequence_are_padding(device, tokens):
     assert out[:, 0, 0].tolist() == [3.5, 4] + [0] * (tokens - 2)
 
 
-def test_garbage_in_the_cache(device):
+def test_garbage_in_the_cache_changes_no_bit(device):
     sequences = [ramp(13, device)]
     out, lse = attend(sequences)
     assert (out == 6).all()
@@ -193,7 +193,7 @@ def test_a_nan_query_gives_nan(device):
     assert lse.isnan()[0].tolist() == out.isnan().all(-1)[0].tolist() == [head == 3 for head in range(8)]
 
 
-def test_workspace(device, on_kernels):
+def test_a_workspace_changes_no_bit_and_must_be_large_enough(device, on_kernels):
     sequences = [random_sequence(200, device)]
     workspace = torch.full((1 << 16,), 255, dtype=torch.uint8, device=device)
     assert_same_bits(attend(sequences, workspace=workspace)[0], attend(sequences)[0])

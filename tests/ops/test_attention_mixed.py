@@ -39,7 +39,7 @@ def scene(request, device):
     return Scene((SMALL | LARGE)[request.param], lengths, device)
 
 
-def test_accuracy_and_bits(scene, device):
+def test_a_mix_is_accurate_and_has_the_bits_of_plain_decoding(scene, device):
     got = sb.attention(**scene.arguments(), **EXACT)
     rows = sorted({*range(0, len(scene.q), len(scene.q) // 24 + 1), len(scene.q) - 1})
     exact, lse = map(torch.stack, zip(*(scene.plain(row, torch.float64) for row in rows), strict=True))
@@ -55,7 +55,7 @@ def test_accuracy_and_bits(scene, device):
         assert_same_bits(crowded, torch.cat([part] * copies), "in a crowd")
 
 
-def test_fused_input(scene, device):
+def test_fused_input_equals_append_then_attend(scene, device):
     f, (apart, fused) = scene.f, ((torch.manual_seed(1), scene.arguments())[1] for _ in range(2))
     q = apart.pop("q")
     k, v = torch.randn(len(q), f.heads[1], f.d + f.dv, device=device).to(f.dtype).split([f.d, f.dv], 2)

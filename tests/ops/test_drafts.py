@@ -52,7 +52,7 @@ def masks_of(parents):
         ([1, 2, 40, *[0] * (HISTORY - 2), 1, 2], [3, 4, 5]),  # too long ago
     ],
 )
-def test_a_chain(device, tokens, want):
+def test_a_chain_copies_the_best_match_or_else_follows_the_candidates(device, tokens, want):
     drafted = proposed([tokens], 4, False, device)
     assert drafted.tokens.tolist() == [[tokens[-1], *want]]
     assert drafted.depths.tolist() == [[0, 1, 2, 3]] and drafted.mask is None
@@ -88,7 +88,7 @@ def test_random_histories_against_the_reference(device, nodes, tree):
         ([0] * 31, [*range(32)], [31] * 32, [0, 31]),
     ],
 )
-def test_accept(device, parents, tokens, picks, path):
+def test_accept_keeps_the_path_that_the_picks_confirm(device, parents, tokens, picks, path):
     """The second sequence is padding."""
     nodes, mask = len(tokens), parents and masks_of(parents).repeat(2, 1).to(device)
     drafted = drafts.Drafts(ints([tokens] * 2, device), None, mask)
@@ -101,7 +101,7 @@ def test_accept(device, parents, tokens, picks, path):
 
 
 @pytest.mark.parametrize("vocabulary", [64, 20000])
-def test_learn(device, vocabulary):
+def test_learn_stores_the_path_and_each_tokens_best_successors(device, vocabulary):
     memory = drafts.Memory(ints([[-1] * PAGE] * 3, device), ints([[0] * CANDIDATES] * vocabulary, device))
     best = torch.stack([torch.randperm(min(vocabulary, 2000))[:CANDIDATES] for _ in range(8)])
     best[:, 2] += vocabulary > 64 and 8192
@@ -116,7 +116,7 @@ def test_learn(device, vocabulary):
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 80), (torch.int8, 16), (torch.float32, 1)])
-def test_move(device, dtype, width):
+def test_move_closes_up_the_keys_of_a_path(device, dtype, width):
     cache = torch.randint(-99, 99, (3, 3, 2, PAGE, width)).to(device, dtype)
     want, table = cache.clone(), ints([[2, 0], [1, 1]], device)
     for (page, new), (source, old) in {(2, 30): (2, 31), (2, 31): (0, 1), (0, 0): (0, 2)}.items():

@@ -24,12 +24,12 @@ def check_accuracy(m, **options):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_every_format(device, form):
+def test_every_format_is_as_accurate_as_torch(device, form):
     check_accuracy(random_mixture(form, 19, device))
 
 
 @pytest.mark.parametrize("form", ["plain", "mxfp4"])
-def test_fp16(device, form):
+def test_fp16_is_as_accurate_as_torch(device, form):
     check_accuracy(random_mixture(form, 3, device, dtype=torch.float16))
 
 
@@ -97,7 +97,7 @@ def test_outputs_are_added_in_slot_order(device, tokens):
 
 
 @pytest.mark.parametrize(("tokens", "wrong"), [(1, 5), (3, -1), (3, 2**31 - 1), (19, -7), (19, 5)])
-def test_an_id_out_of_range(device, on_kernels, tokens, wrong):
+def test_an_id_out_of_range_spoils_only_its_own_row(device, on_kernels, tokens, wrong):
     m = random_mixture("plain", tokens, device)
     if not on_kernels:
         m.ids[0, 1] = wrong
@@ -125,7 +125,7 @@ def test_ids_may_not_name_a_shared_expert_or_wrap_round(device, on_kernels):
 
 
 @pytest.mark.parametrize(("form", "x_scale"), [("plain", None), ("fp8-row", "token")])
-def test_strides(device, form, x_scale):
+def test_strides_change_no_bit(device, form, x_scale):
     m = random_mixture(form, 3, device, sizes=(160, 96, 80))
     want = m(x_scale=x_scale)
 
@@ -209,7 +209,7 @@ def _halves(*shape):
         ({"out_dtype": FP8}, ValueError, "out_dtype is"),
     ],
 )
-def test_errors(changes, error, message):
+def test_errors_name_the_argument(changes, error, message):
     args = {"x": _halves(2, 32), "gate_up": _halves(4, 64, 32), "down": _halves(4, 8, 32)}
     args |= {"weights": torch.ones(2, 2), "ids": torch.zeros(2, 2, dtype=torch.int32)}
     with pytest.raises(error, match=message):

@@ -50,7 +50,7 @@ def test_edge_tiles_leave_their_surroundings_alone(device, m, n, k):
 
 @pytest.mark.parametrize("m", [3, 40, 130])
 @pytest.mark.parametrize("activation", [None, *GATES])
-def test_epilogue(device, activation, m):
+def test_bias_activation_and_residual_match_float64(device, activation, m):
     n, k = 88, 1152
     x = (torch.randn(m, k, device=device) * 4).to(BF16)
     weight, real = random_weight("plain", n, k, device)

@@ -14,13 +14,13 @@ def constant(values, lses, device, rows=(1, 1)):
 
 
 @pytest.mark.parametrize("base", [math.e, 2])
-def test_log_base(device, base):
+def test_lses_go_in_and_out_in_log_base(device, base):
     out, lse = sb.merge_states(*constant([0, 1], [0, math.log(3, base)], device), log_base=base)
     assert_near(out, [[[0.75] * 16]], 1e-6)
     assert_near(lse, [[math.log(4, base)]], 1e-6)
 
 
-def test_empty_states(device):
+def test_an_empty_state_counts_for_nothing(device):
     out, lse = sb.merge_states(*constant([0, 0], [-math.inf] * 2, device))
     assert not out.any() and lse.item() == -math.inf
     outs, lses = constant([math.nan, 5], [-math.inf, 0.3], device)

@@ -116,7 +116,7 @@ def test_ties_go_to_the_lower_index(device, row, want):
 
 
 @pytest.mark.parametrize("name", MODELS | ODD_COUNTS)
-def test_recipes(device, name):
+def test_each_models_routing_matches_float64(device, name):
     width, k, recipe = (MODELS | ODD_COUNTS)[name]
     recipe = with_bias(recipe, width, device)
     logits = torch.randn(4, width, device=device) * torch.tensor([[1], [2], [0.1], [0]], device=device)
@@ -182,7 +182,7 @@ def test_the_number_of_warps_changes_no_bit(device, on_kernels, name):
         assert_same_bits(got, usual)
 
 
-def test_shapes_and_strides(device):
+def test_shapes_and_strides_change_no_bit(device):
     x = torch.randn(2, 3, 17, device=device)
     for view in (x[..., 1::2], x[:, :2, 1::2], x[:0, :, :8], x[1, 1, 1:9]):
         for op in (sb.topk, sb.route):
@@ -214,6 +214,6 @@ def test_shapes_and_strides(device):
         (lambda x: sb.route(x, 1, pdl="on"), ValueError, "pdl is 'on'"),
     ],
 )
-def test_errors(call, error, message):
+def test_errors_name_the_argument(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.zeros(64))

@@ -46,7 +46,7 @@ def test_quantize_keeps_every_e4m3_value(device):
 
 
 @pytest.mark.parametrize("mode", ["token", "group"])
-def test_quantize_range(device, mode):
+def test_quantize_keeps_zeros_and_tiny_values_and_saturates(device, mode):
     x = torch.zeros(2, 256, device=device, dtype=torch.bfloat16)
     x[1, 3] = 6.3e-38
     real = dequantized(*sb.quantize(x, mode))

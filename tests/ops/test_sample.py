@@ -29,7 +29,7 @@ def filtered(logits, temperature, top_k=None, top_p=None, min_p=None):
 
 @pytest.mark.parametrize("vocabulary", [1, 5000, pytest.param(151_936, marks=pytest.mark.large)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_greedy(device, vocabulary, dtype):
+def test_greedy_picks_the_first_maximum_and_scores_it(device, vocabulary, dtype):
     logits = (torch.randn(4, vocabulary, device=device) * 4).to(dtype)
     logits[1, vocabulary // 3 :] = 50
     logits[2, 1:] = -torch.inf

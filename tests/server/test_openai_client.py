@@ -30,7 +30,7 @@ def client(server):
         yield client
 
 
-def test_models(client, llm):
+def test_the_one_model_is_listed_and_retrieved(client, llm):
     (card,) = client.models.list()
     assert (card.id, card.max_model_len) == (NAME, llm.context)
     assert client.models.retrieve(NAME) == card
@@ -112,7 +112,7 @@ def test_a_completion_stream_adds_up_to_the_whole(client, options):
             assert [value for part in parts for value in getattr(part.logprobs, name)] == values
 
 
-def test_chat(client, llm):
+def test_chat_has_the_text_and_bits_of_the_library(client, llm):
     answer = client.chat.completions.create(
         model=NAME, messages=MESSAGES, logprobs=True, top_logprobs=3, **SEEDED
     )

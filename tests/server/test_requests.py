@@ -192,7 +192,7 @@ def test_a_failed_step_is_a_server_error_and_the_server_goes_on(server, llm):
     assert server.call(COMPLETIONS, asked | {"stream": True}).events[-1] == "[DONE]"
 
 
-def test_metrics(llm):
+def test_metrics_report_the_engines_stats_and_each_response(llm):
     from prometheus_client.parser import text_string_to_metric_families
 
     with serving(llm) as server:
