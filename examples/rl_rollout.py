@@ -31,7 +31,7 @@ before = rescore(rollouts)
 # Rescoring gives the sampler's own bits, so an importance ratio between the two is exactly 1.
 assert before == [r.logprobs for r in rollouts]
 
-rewards = torch.tensor([float(len(r.text)) for r in rollouts])  # long words win
+rewards = torch.tensor([float(len(r.text)) for r in rollouts])  # a toy reward: longer text wins
 advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
 
 llm.release_cache()  # the trainer may use this memory
