@@ -1,4 +1,4 @@
-"""The manual's examples run. A page's blocks share their names."""
+"""The manual's examples run, and it names all that is public. A page's blocks share their names."""
 
 import re
 from pathlib import Path
@@ -6,10 +6,23 @@ from pathlib import Path
 import pytest
 
 import samebits as sb
+from samebits import cli
 from tests.support.prompts import MODEL
 from tests.support.talker import save_talker
 
 ROOT = Path(__file__).parent.parent
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text()
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+}
+CODE = {page: "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)) for page, text in PAGES.items()}
+SERVER_PAGE, DOCUMENTED_MODEL = "docs/server.md", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run_examples(page, model=MODEL, url=""):
+    assert "assert" in CODE[page]
+    code = CODE[page].replace(DOCUMENTED_MODEL, model).replace("http://127.0.0.1:8000/v1", url)
+    exec(compile(code, page, "exec"), {})
 
 
 @pytest.mark.large
@@ -17,14 +30,9 @@ ROOT = Path(__file__).parent.parent
 @pytest.mark.parametrize(
     "page",
     [
-        "docs/ops.md",
-        "docs/attention.md",
-        "docs/experts.md",
-        "docs/porting.md",
-        *(
-            pytest.param(page, marks=pytest.mark.real_model)
-            for page in ("README.md", "docs/engine.md", "docs/transformers.md")
-        ),
+        pytest.param(page, marks=[pytest.mark.real_model] if DOCUMENTED_MODEL in code else [])
+        for page, code in CODE.items()
+        if code and page != SERVER_PAGE
     ],
 )
 def test_examples(page):
@@ -39,11 +47,11 @@ def test_the_servers_example(tmp_path, monkeypatch):
     pytest.importorskip("openai")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with serving(sb.LLM(save_talker(tmp_path), "cpu")) as server:
-        run_examples("docs/server.md", NAME, server.url)
+        run_examples(SERVER_PAGE, NAME, server.url)
 
 
-def run_examples(page, model=MODEL, url=""):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-    assert "assert" in code
-    code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model).replace("http://127.0.0.1:8000/v1", url)
-    exec(compile(code, page, "exec"), {})
+def test_every_public_name_and_command_is_in_the_manual():
+    manual = "\n".join(PAGES.values())
+    assert [name for name in sb.__all__ if not re.search(rf"`(samebits\.)?{name}[`(]", manual)] == []
+    commands = [f"samebits {command.callback.__name__}" for command in cli.app.registered_commands]
+    assert commands and [name for name in commands if name not in PAGES["docs/commands.md"]] == []
