@@ -83,6 +83,7 @@ class LLM:
         if cache_tokens is not None:
             check_size("cache_tokens", cache_tokens)
         need_choice("kv_dtype", kv_dtype, (None, *KV_DTYPES))
+        check_flag("graphs", graphs)
         check_flag("prefix_cache", prefix_cache)
         if speculate is not False and not isinstance(speculate, str | os.PathLike | checkpoint.Checkpoint):
             raise ValueError(f'speculate is {speculate!r}; it must be False, "auto" or a draft model')

@@ -147,11 +147,18 @@ def test_bad_input_is_named(llm, prompts, params, message):
         {"n": 0},
         {"top_logprobs": 21},
         {"prompt_logprobs": 1},
+        {"ignore_eos": "false"},
     ],
 )
 def test_bad_settings_are_named(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         sb.SamplingParams(**wrong)
+
+
+@pytest.mark.parametrize("name", ["graphs", "prefix_cache"])
+def test_a_switch_of_the_engine_must_be_a_bool(folder, name):
+    with pytest.raises(ValueError, match=f"{name} is 'no'"):
+        sb.LLM(folder, **{name: "no"})
 
 
 def test_an_interrupted_call_leaves_nothing_behind(llm):

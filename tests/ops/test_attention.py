@@ -216,6 +216,8 @@ def test_errors_name_the_argument(device):
         ({"page_table": None}, ValueError, r"it must be \[1, capacity, Hkv, 64\]"),
         ({"window": 0}, ValueError, "window is 0"),
         ({"chunk": 2.5}, ValueError, "chunk is 2.5"),
+        ({"max_seq_len": 2.5}, ValueError, "max_seq_len is 2.5"),
+        ({"max_q_len": -1}, ValueError, "max_q_len is -1"),
         ({"softcap": 0}, ValueError, "softcap is 0"),
         ({"sinks": q[0, :4, 0]}, ValueError, r"sinks has shape \[4\]; it must be \[8\]"),
         ({"draft_mask": ints([[1]], device), "causal": False}, ValueError, "draft_mask is given with causal"),

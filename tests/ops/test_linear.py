@@ -125,6 +125,7 @@ def test_errors_name_the_argument(device):
         ({"residual": weight}, ValueError, r"residual has shape \[32, 32\]; it must be \[2, 32\]"),
         ({"activation": "relu"}, ValueError, "activation is 'relu'"),
         ({"temperature": warm}, ValueError, r"temperature\.columns is 64"),
+        ({"temperature": 0.5}, TypeError, "temperature is a float"),
         ({"out": x}, ValueError, "out is x"),
         ({"out": weight[0].expand(2, 32)}, ValueError, "must not share memory"),
         ({"out_dtype": torch.int8}, ValueError, r"out_dtype is torch\.int8"),

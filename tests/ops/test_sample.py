@@ -148,6 +148,8 @@ def test_errors_name_the_argument(device):
         ({"top_k": 2.5}, r"top_k is 2\.5; it must be an integer"),
         ({"top_p": logits[0]}, r"top_p has shape \[9\]; it must be \[2\]"),
     ]
+    with pytest.raises(TypeError, match="out is a Tensor; it must be a pair"):
+        sb.sample(logits, out=logits[:, 0])
     for change, message in cases:
         with pytest.raises(ValueError, match=message):
             sb.sample(logits, **change)

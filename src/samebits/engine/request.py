@@ -32,6 +32,7 @@ class SamplingParams:
     prompt_logprobs: bool = False
 
     def __post_init__(self) -> None:
+        check_flag("ignore_eos", self.ignore_eos)
         check_flag("prompt_logprobs", self.prompt_logprobs)
         check_size("max_tokens", self.max_tokens, least=0 if self.prompt_logprobs else 1)
         check_size("n", self.n)

@@ -28,8 +28,10 @@ from samebits.ops.checks import (
     Meta,
     as_scale,
     describe,
+    need_bound,
     need_choice,
     need_one_scale,
+    need_pair,
     need_tensor,
     plan_output,
     restore,
@@ -40,12 +42,6 @@ from samebits.reference.rows import store
 
 _K_SCALE, _V_SCALE, _NEW, _OUT = map(AttentionArgs._fields.index, ("k_scale", "v_scale", "k", "out"))
 _NOTHING_NEW = (None,) * (APPEND_FIELDS - _NEW)
-
-
-def _pair(name: str, value: Any, parts: str) -> Any:
-    if not (isinstance(value, (tuple, list)) and len(value) == 2 and value[0] is not None):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a pair of tensors, {parts}")
-    return value
 
 
 @overload
@@ -98,10 +94,10 @@ def attention(  # type: ignore[misc]
     attention describes every argument.
     """
     (table, q_weight, k_weight), turning = rope_parts(rope)
-    k, v = (None, None) if new_kv is None else _pair("new_kv", new_kv, "(k, v)")
+    k, v = (None, None) if new_kv is None else need_pair("new_kv", new_kv, "(k, v)")
     starts = lens = None
     if shared_prefix is not None:
-        starts, lens = _pair("shared_prefix", shared_prefix, "(group starts, prefix lengths)")
+        starts, lens = need_pair("shared_prefix", shared_prefix, "(group starts, prefix lengths)")
     if not (k_scale is v_scale is q_scale is out_scale is None):
         k_scale, v_scale, q_scale, out_scale = map(as_scale, (k_scale, v_scale, q_scale, out_scale))
     # In the order of `AttentionArgs`, which would cost more to make.
@@ -234,8 +230,7 @@ def _check(m: AttentionArgs, o: Options) -> Batch:
     if m.sinks is not None:
         need_tensor("sinks", m.sinks, FLOATS, [heads], device)
     _check_masking(m, o.masking)
-    if o.max_q_len is not None and o.max_q_len < 0:
-        raise ValueError(f"max_q_len is {o.max_q_len}; it must be at least 0")
+    need_bound("max_q_len", o.max_q_len)
     if m.states is not None:
         need_tensor("workspace", m.states, [torch.uint8], ["bytes"], device)
         if m.states.strides != (1,) or m.states.misalignment or m.states.shape[0] % 16:

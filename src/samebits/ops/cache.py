@@ -8,7 +8,7 @@ import torch
 from samebits.attention_args import AttentionArgs
 from samebits.kernels.batch import Batch
 from samebits.operands import BYTES, FLOATS, HALVES, Rope
-from samebits.ops.checks import Meta, need_one_scale, need_tensor, strides_of
+from samebits.ops.checks import Meta, need_bound, need_one_scale, need_tensor, strides_of
 from samebits.ops.launch import cdiv
 from samebits.ops.rows import norm_parts
 
@@ -114,9 +114,8 @@ def check_cache(m: AttentionArgs, name: str, latent: bool, max_seq_len: int | No
     capacity = min(_check_tables(m, sequences, latent), MAX_LENGTH)
     if not m.k_cache.shape[0] or not m.v_cache.shape[0]:
         capacity = 0
+    need_bound("max_seq_len", max_seq_len)
     if max_seq_len is not None:
-        if max_seq_len < 0:
-            raise ValueError(f"max_seq_len is {max_seq_len}; it must be at least 0")
         capacity = min(capacity, max_seq_len)
     if m.table is not None:
         capacity = min(capacity, m.table.shape[0])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -91,6 +92,17 @@ def need_tensor(
 def need_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+
+
+def need_pair(name: str, value: Any, parts: str) -> Any:
+    if not (isinstance(value, (tuple, list)) and len(value) == 2 and value[0] is not None):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a pair of tensors, {parts}")
+    return value
+
+
+def need_bound(name: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, Integral) and int(value) >= 0):
+        raise ValueError(f"{name} is {value!r}; it must be an integer of at least 0, or None")
 
 
 def need_rows(name: str, meta: Any, dtypes: Collection[torch.dtype]) -> None:

@@ -64,6 +64,10 @@ def linear(
         out_scale = as_scale(out_scale)
     positions, warmth = None, None
     if temperature is not None:
+        if not isinstance(temperature, Temperature):
+            raise TypeError(
+                f"temperature is a {type(temperature).__name__}; it must be a samebits.Temperature"
+            )
         positions = temperature.positions
         warmth = (temperature.columns, temperature.floor_scale, temperature.attn_scale)
     args = (x, x_scale, norm_weight, data, weight_scale, bias, positions, residual, out_scale, out)

@@ -19,7 +19,7 @@ from samebits.operands import FLOATS
 from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example
 from samebits.ops.cache import INDEX
-from samebits.ops.checks import Meta, describe, need_choice, need_tensor, restore, strides_of
+from samebits.ops.checks import Meta, describe, need_choice, need_pair, need_tensor, restore, strides_of
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate, cdiv
 from samebits.reference import sample as reference
 from samebits.settings import SETTINGS, check_setting
@@ -53,7 +53,7 @@ def sample(
         raise ValueError("seed is None; sampling at a temperature needs one, and a position that advances")
     greedy = not isinstance(temperature, torch.Tensor) and temperature == 0
     settings = (None if greedy else temperature, top_k, top_p, min_p, seed, sample_index, position)
-    tokens, scores = out or (None, None)
+    tokens, scores = (None, None) if out is None else need_pair("out", out, "(tokens, log-probabilities)")
     args = (logits, *settings, None if tempered is False else tempered, None, tokens, scores)
     return _BRIDGE.trace(args, pdl, [-2, -1]) if is_compiling() else _run(args, pdl)
 
