@@ -4,9 +4,10 @@ import torch
 import triton
 
 from samebits.ops.launch import target_of
+from samebits.reference.fixed import compiled
 
 # Raised by any change to the bits of a result.
-NUMERICS_VERSION = 3
+NUMERICS_VERSION = 4
 
 
 def fingerprint(device: torch.device | str = "cuda") -> str:
@@ -14,5 +15,7 @@ def fingerprint(device: torch.device | str = "cuda") -> str:
     target = target_of(torch.device(device))
     if target is None:
         kind = torch.backends.cpu.get_cpu_capability().lower()
+        if compiled("vectors").PAIRS:
+            kind += "bf16"
         return f"cpu-{kind}-torch{torch.__version__}-n{NUMERICS_VERSION}"
     return f"sm{target.arch}-triton{triton.__version__}-n{NUMERICS_VERSION}"

@@ -232,7 +232,6 @@ def test_memory_is_the_weights_the_cache_and_little_more():
     assert torch.cuda.memory_reserved() - before - llm.engine.cache_bytes < 1.3e9
 
 
-def test_importing_the_package_leaves_transformers_alone():
-    subprocess.run(
-        [sys.executable, "-c", "import sys, samebits; sys.exit('transformers' in sys.modules)"], check=True
-    )
+def test_importing_the_package_leaves_transformers_and_numba_alone():
+    code = "import sys, samebits; assert not {'transformers', 'numba', 'llvmlite'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

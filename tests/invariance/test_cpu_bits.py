@@ -1,68 +1,95 @@
-"""What the CPU back end's bits rest on, whichever BLAS torch was built with."""
+"""What the CPU back end's bits rest on."""
+
+import contextlib
+import functools
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import samebits as sb
+from samebits.ops.linear import ACTIVATIONS
 from samebits.reference.fixed import LONGEST_SUM, row_sum
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.caches import attend, lay_out, random_sequence
-from tests.support.weights import random_weight, transposed_storage
+from tests.support.weights import random_norm, random_weight, transposed_storage
 
 pytestmark = pytest.mark.large
 
 PRODUCTS = {"mm", "mv", "dot", "bmm", "addmm", "addmv", "addbmm", "baddbmm", "linear", "matmul"}
 
 
-class BlasCalls(TorchDispatchMode):
-    """Records all that BLAS can tell of each product, but its values."""
-
-    def __init__(self):
-        super().__init__()
-        self.kinds = set()
+class NoBlas(TorchDispatchMode):
+    """BLAS may pick its order by a call's shapes, strides, alignment and threads."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__.rstrip("_")
-        if name in PRODUCTS:
-            self.kinds.add((name, *((t.shape, t.stride(), t.data_ptr() % 64) for t in (*args, result))))
-        return result
+        assert func.overloadpacket.__name__.rstrip("_") not in PRODUCTS
+        return func(*args, **(kwargs or {}))
 
 
-def blas_calls(op, *args, **options):
-    with BlasCalls() as calls:
-        op(*args, **options)
-    assert calls.kinds
-    return calls.kinds
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.fixture(params=[1, 3])
 def _threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
+    with threads(request.param):
+        yield
 
 
-@pytest.mark.parametrize(("n", "k"), [(1, 1), (37, 33), (1300, 1031)])
-def test_linear_makes_one_kind_of_blas_call(n, k):
-    x, (weight, _) = torch.randn(20, k + 1).bfloat16()[:, 1:], random_weight("plain", n, k, "cpu")
-    alone = blas_calls(sb.linear, x[:1].contiguous(), weight)
-    assert len(alone) == 1
-    assert blas_calls(sb.linear, x, weight) == alone
-    assert blas_calls(sb.linear, x.T.contiguous().T, transposed_storage(weight)) == alone
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (37, 33), (50, 1600), (1300, 1031)])
+def test_linear_has_one_order_of_sums(n, k, dtype):
+    x, (weight, _) = torch.randn(103, k + 1).to(dtype)[:, 1:], random_weight("plain", n, k, "cpu", dtype)
+    linear = functools.partial(sb.linear, out_dtype=torch.float32)
+    with NoBlas():
+        whole = linear(x, weight)
+        for rows in range(1, 8):
+            assert_same_bits(linear(x[-rows:].contiguous(), weight), whole[-rows:])
+        assert_same_bits(linear(x, weight[n // 2 :]), whole[:, n // 2 :])
+        assert_same_bits(linear(x, torch.nn.functional.pad(weight, (1, 2))[:, 1:-2]), whole)
+        assert_same_bits(linear(x.T.contiguous().T, transposed_storage(weight)), whole)
 
 
-@pytest.mark.parametrize(("heads", "d"), [((9, 3), 64), ((5, 1), 48)])
-def test_attention_makes_two_kinds_of_blas_call(heads, d):
+@pytest.mark.parametrize(("heads", "d"), [((9, 3), 64), ((7, 1), 48)])
+def test_attention_has_one_order_of_sums(heads, d):
     sequences = [random_sequence(length, "cpu", heads, d) for length in (1, 70, 75, 300)]
-    alone = blas_calls(attend, sequences[:1])
-    assert len(alone) == 2
-    assert blas_calls(attend, sequences, window=100) == alone
-    for page_size in (48, None):
-        layout = lay_out(sequences, page_size, head_major=True)
-        assert blas_calls(attend, sequences, [1, 3, 3, 200], layout) == alone
+    with NoBlas():
+        alone = [torch.cat(parts) for parts in zip(*(attend([s]) for s in sequences), strict=True)]
+        for page_size in (48, None):
+            together = attend(sequences, [1, 3, 3, 200], lay_out(sequences, page_size, head_major=True))
+            for got, want in zip(together, alone, strict=True):
+                assert_same_bits(got[[0, 3, 6, 206]], want)
+
+
+def test_the_number_of_threads_changes_no_bit():
+    x, (weight, _) = torch.randn(101, 576).bfloat16(), random_weight("plain", 2402, 576, "cpu")
+    norm, sequence, sinks = random_norm(576, "cpu"), random_sequence(200, "cpu", (9, 3)), torch.randn(9)
+    logits = torch.randn(3, 49_153)
+
+    def results(count):
+        with threads(count):
+            gated = [
+                sb.linear(x, weight, norm=norm, activation=a, out_dtype=torch.float32) for a in ACTIVATIONS
+            ]
+            return *gated, *attend([sequence], [200], sinks=sinks), sb.logprobs(logits, torch.arange(3))
+
+    for count in (2, 5):
+        for got, want in zip(results(count), results(1), strict=True):
+            assert_same_bits(got, want)
+
+
+def test_a_later_infinite_value_does_not_reach_earlier_queries():
+    sequence = random_sequence(40, "cpu")
+    want = attend([sequence], [40])[0]
+    sequence.k[30], sequence.v[30] = torch.nan, torch.inf
+    assert_same_bits(attend([sequence], [40])[0][:30], want[:30])
 
 
 @pytest.mark.usefixtures("_threads")

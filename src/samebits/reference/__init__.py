@@ -1,5 +1,5 @@
-"""The ops in plain torch: the CPU back end, and on float64 inputs a test oracle.
+"""The ops on the CPU, and on float64 inputs a test oracle in plain torch.
 
-A row's bits depend on that row alone here too. Every product is made of BLAS calls of one fixed shape, other
+A row's bits depend on that row alone here too. Products and attention run the compiled loops of `jit`, other
 sums go along one row or in a fixed order, and the rest is elementwise.
 """

@@ -1,18 +1,13 @@
 """The linear layer: a product of dequantised operands, then the epilogue."""
 
-import math
-
 import torch
 
 from samebits.operands import Scale, Temperature
-from samebits.reference.fixed import ALIGNMENT, aligned_rows, untracked, widen
+from samebits.reference.fixed import compiled, untracked, widen
 from samebits.reference.rows import spread_scale
 
-# Weights are widened about this many at a time, so that they stay in cache and are never copied whole.
+# A weight that cannot be read in place is copied about this many at a time, and never whole.
 CHUNK = 5 << 17
-# A chunk goes to BLAS as a batch of panels, which it shares among threads as it would not one product. This
-# many also keep the results of every call aligned alike.
-PANELS = ALIGNMENT
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -42,32 +37,25 @@ def product(
     scale: Scale | None = None,
     block: tuple[int, int] | None = None,
 ) -> torch.Tensor:
-    """x [..., K] times the transpose of a stored weight, unrounded.
-
-    Each row of x has a BLAS call of its own for each chunk of the weight. Tiles of several rows would serve
-    a long prompt faster, but a lone row would cost a whole tile.
-    """
+    """x [..., K] times the transpose of a stored weight, unrounded."""
     if x_scale is not None:
         x = widen(x)
         x = x * spread_scale(x_scale, x)
+    n, k = data.shape[0], x.shape[-1]
     if x.dim() != 2:
-        return product(x.reshape(-1, x.shape[-1]), None, data, scale, block).view(*x.shape[:-1], -1)
-    x = aligned_rows(x)
-    (count, k), n = x.shape, data.shape[0]
-    width = math.ceil(n / math.ceil(n * k / CHUNK) / PANELS)
-    firsts = range(0, n, PANELS * width)
-
-    chunk = x.new_empty(PANELS * width, k)
-    panels = chunk.as_strided((PANELS, k, width), (width * k, 1, k))
-    rows = x.as_strided((count, PANELS, 1, k), (x.stride(0), 0, k, 1)).unbind()
-    y = x.new_empty(count * len(firsts), PANELS, 1, width)
-    parts = y.unbind()
-    for index, first in enumerate(firsts):
-        filled = chunk if n - first >= PANELS * width else chunk.zero_()[: n - first]
+        return product(x.reshape(-1, k), None, data, scale, block).view(*x.shape[:-1], n)
+    kernel = compiled("product") if x.is_cpu and x.dtype != torch.float64 else None
+    if kernel and scale is None and kernel.in_place(data):
+        return kernel.multiply(untracked(x), data)
+    # BF16 operands stay so, to get the sums that they would get in place.
+    x = untracked(x) if kernel and x.dtype == data.dtype == torch.bfloat16 and scale is None else widen(x)
+    y = x.new_empty(len(x), n, dtype=torch.float32 if kernel else x.dtype)
+    chunk = x.new_empty(max(min(CHUNK // max(k, 1), n), 1), k)
+    for first in range(0, n, len(chunk)):
+        filled = chunk[: n - first]
         dequantize(filled, first, data, scale, block)
-        for row, part in zip(rows, parts[index :: len(firsts)], strict=True):
-            torch.bmm(row, panels, out=part)
-    return y.as_strided((count, n), (len(firsts) * PANELS * width, 1))
+        y[:, first : first + len(filled)] = kernel.multiply(x, filled) if kernel else x @ filled.T
+    return y
 
 
 def sigmoid(x: torch.Tensor) -> torch.Tensor:

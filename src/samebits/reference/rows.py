@@ -15,8 +15,9 @@ LIMITS = {FP8: (-E4M3_MAX, E4M3_MAX), torch.int8: (-128.0, 127.0)}
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     real = widen(x)
-    rms = row_sum(real * real).div_(x.shape[-1]).add_(eps).sqrt_()
-    return (real / rms).mul_(untracked(weight)).to(x.dtype)
+    squares = real * real
+    rms = row_sum(squares).div_(x.shape[-1]).add_(eps).sqrt_()
+    return torch.div(real, rms, out=squares).mul_(untracked(weight)).to(x.dtype)
 
 
 def spread_scale(scale: Scale, like: torch.Tensor, span: int = GROUP) -> torch.Tensor:
@@ -34,8 +35,9 @@ def narrow(real: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def store(real: torch.Tensor, dtype: torch.dtype, scale: Scale | None) -> torch.Tensor:
+    """What to copy into a tensor of `dtype`. For 16 bits it is that copy that rounds, which spares a pass."""
     if dtype not in LIMITS:
-        return real.to(dtype)
+        return real
     return narrow(real if scale is None else real / spread_scale(scale, real), dtype)
 
 
