@@ -13,6 +13,7 @@ from samebits.engine.job import Job, OnUpdate
 from samebits.engine.request import Request
 from samebits.engine.runner import Runner
 from samebits.engine.scheduler import Pending, Prefill, Scheduler
+from samebits.reference.openmp import release_workers
 
 
 class Loop:
@@ -77,7 +78,7 @@ class Loop:
     @contextlib.contextmanager
     def on_stream(self) -> Iterator[None]:
         """Inside, this thread is set up to send steps."""
-        # torch gives a new thread its thread count only when asked, and the CPU's bits depend on it.
+        # torch gives a new thread its thread count only when asked.
         torch.get_num_threads()
         with self.stream or contextlib.nullcontext(), torch.inference_mode():
             yield
@@ -89,6 +90,8 @@ class Loop:
     def _post(self, jobs: list[Job]) -> None:
         self._inbox += jobs
         if jobs and self._thread is None:
+            if self.stream is None:
+                release_workers()
             thread = threading.Thread(target=self._work, name="samebits engine", daemon=False)
             thread.start()
             self._thread = thread
