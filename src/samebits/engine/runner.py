@@ -22,7 +22,7 @@ from samebits.models.decoder import Decoder
 from samebits.ops.launch import cdiv, compile_ahead
 
 # Where steps are not timed: the share of a plain one that checking a draft costs.
-DENSE_COST, MIXTURE_COST, CPU_COST = 0.01, 0.1, 0.3
+DENSE_COST, MIXTURE_COST, CPU_COST = 0.01, 0.1, 0.1
 TIMED_LENGTH = 256
 
 
