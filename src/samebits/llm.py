@@ -17,6 +17,7 @@ from samebits.engine.text import Text
 from samebits.models.cache import KV_DTYPES
 from samebits.numerics import fingerprint
 from samebits.ops.checks import need_choice
+from samebits.ops.launch import pick_device
 from samebits.prompts import Codec, Conversation, Prompt, listed
 from samebits.settings import check_flag, check_size
 
@@ -26,17 +27,6 @@ if TYPE_CHECKING:
 
 Model: TypeAlias = "str | os.PathLike[str] | Checkpoint"
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-
-def pick_device(device: torch.device | str | None) -> torch.device:
-    """The device asked for, or else the GPU if there is one."""
-    try:
-        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError:
-        raise ValueError(f'device is {device!r}; it must be "cpu", "cuda" or "cuda:N"') from None
-    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {chosen}, but torch sees {torch.cuda.device_count()} GPUs")
-    return chosen
 
 
 def _drafting(speculate: Model, model: "Checkpoint") -> Drafting:

@@ -3,16 +3,16 @@
 import torch
 import triton
 
-from samebits.ops.launch import target_of
+from samebits.ops.launch import pick_device, target_of
 from samebits.reference.fixed import compiled
 
 # Raised by any change to the bits of a result.
 NUMERICS_VERSION = 4
 
 
-def fingerprint(device: torch.device | str = "cuda") -> str:
+def fingerprint(device: torch.device | str | None = None) -> str:
     """A name for the arithmetic of `device`. Equal inputs give equal bits under one fingerprint."""
-    target = target_of(torch.device(device))
+    target = target_of(pick_device(device))
     if target is None:
         kind = torch.backends.cpu.get_cpu_capability().lower()
         if compiled("vectors").PAIRS:

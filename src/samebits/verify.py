@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from samebits.engine.request import Completion, SamplingParams
-from samebits.llm import LLM, Model, pick_device
+from samebits.llm import LLM, Model
 from samebits.models.cache import PAGE_SIZE
 from samebits.numerics import fingerprint
+from samebits.ops.launch import pick_device
 
 # The first requests have prompts of these lengths, and each grows into a further page.
 SHORT = (1, PAGE_SIZE - 1, PAGE_SIZE + 1)

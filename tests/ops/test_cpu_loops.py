@@ -110,6 +110,10 @@ def test_threads_may_call_at_once():
             assert_same_bits(got[1], want[1])
 
 
+def test_the_fingerprint_is_by_default_that_of_the_device_that_an_llm_picks():
+    assert sb.fingerprint() == sb.fingerprint("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def test_the_fingerprint_names_paired_sums():
     assert ("bf16" in sb.fingerprint("cpu")) == compiled("vectors").PAIRS
 

@@ -19,7 +19,8 @@ from samebits.bench.report import Measurement
 from samebits.bench.shapes import SHAPES
 from samebits.bench.turns import Case, time_in_turns
 from samebits.engine.request import SamplingParams
-from samebits.llm import LLM, pick_device
+from samebits.llm import LLM
+from samebits.ops.launch import pick_device
 from samebits.server.app import create_app
 from samebits.server.listen import in_background
 

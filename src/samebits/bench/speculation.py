@@ -18,8 +18,9 @@ from samebits.bench.speculation_prompts import PROMPTS
 from samebits.bench.steps import BATCHES, PROMPT_TOKENS, REPEATS
 from samebits.engine.pacing import Form, Pacing
 from samebits.engine.request import Completion, SamplingParams
-from samebits.llm import LLM, pick_device
+from samebits.llm import LLM
 from samebits.models.cache import PAGE_SIZE
+from samebits.ops.launch import pick_device
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_TOKENS = 128

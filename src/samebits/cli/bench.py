@@ -13,10 +13,9 @@ from rich.console import Console
 from samebits.bench import ops, report, results
 from samebits.bench.shapes import SHAPES
 from samebits.cli.options import Quantize
-from samebits.llm import pick_device
 from samebits.ops import linear_rule
 from samebits.ops.checks import need_choice
-from samebits.ops.launch import Target, target_of
+from samebits.ops.launch import Target, pick_device, target_of
 
 
 def _need_gpu(command: str) -> Target:

@@ -37,9 +37,20 @@ class Target(NamedTuple):
         return pdl != "off" and self.arch >= 90
 
 
+def pick_device(device: torch.device | str | None) -> torch.device:
+    """The device asked for, or else the GPU if there is one."""
+    try:
+        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        raise ValueError(f'device is {device!r}; it must be "cpu", "cuda" or "cuda:N"') from None
+    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {chosen}, but torch sees {torch.cuda.device_count()} GPUs")
+    return chosen
+
+
 @functools.cache
 def target_of(device: torch.device) -> Target | None:
-    """What the kernels need to know of a GPU, or None for the plain-torch back end."""
+    """What the kernels need to know of a GPU, or None for the CPU."""
     if device.type == "cpu":
         return None
     if device.type != "cuda" or torch.version.hip:
