@@ -55,6 +55,27 @@ def test_weights_stored_k_by_n(device, form, x_scale):
     assert_same_bits(got, want)
 
 
+@pytest.mark.parametrize(("offset", "spacing"), [(1, 1), (0, 3)])
+def test_mxfp4_at_odd_addresses(device, offset, spacing):
+    x = torch.randn(5, 416, device=device).to(BF16)
+    weight, _ = random_weight("mxfp4", 72, 416, device)
+    blocks = weight.blocks.new_zeros(72, 208 * spacing + offset)[:, offset::spacing].copy_(
+        weight.blocks.flatten(1)
+    )
+    got, want = (
+        sb.linear(x, w, out_dtype=F32)
+        for w in (sb.Mxfp4Weight(blocks, weight.scales.T.contiguous().T), weight)
+    )
+    assert_same_bits(got, want)
+
+
+def test_every_fp8_code_has_its_value(device):
+    codes = torch.arange(256, device=device).to(torch.uint8)
+    weight = F.pad(codes[:, None], (0, 31)).view(FP8)
+    got = sb.linear(torch.ones(1, 32, dtype=BF16, device=device), sb.Fp8Weight(weight, 1.0), out_dtype=F32)
+    torch.testing.assert_close(got[0], codes.view(FP8).float(), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("form", FP8_FORMATS)
 def test_swiglu_to_fp8(device, form):
     x = torch.randn(3, 256, device=device).to(BF16)

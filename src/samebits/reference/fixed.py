@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from samebits.operands import FP8
+
 # torch sums a contiguous row in an order set by its length, until a lone row is long enough (32,768) to be
 # shared among threads.
 LONGEST_SUM = 1 << 14
@@ -16,8 +18,18 @@ def untracked(x: torch.Tensor) -> torch.Tensor:
     return x.detach() if x.requires_grad else x
 
 
+def _widen_e4m3(x: torch.Tensor) -> torch.Tensor:
+    """torch converts these one at a time. Read as float16, the same fields give a 256th of the value."""
+    bits = x.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(~0x4000)
+    # Only NaN's bits carry into the exponent's highest.
+    bits |= (bits + 128).bitwise_and_(0x4000)
+    return bits.view(torch.float16).float().mul_(256)
+
+
 def widen(x: torch.Tensor) -> torch.Tensor:
     """x in the type that arithmetic is done in: float64 stays, and all else becomes float32."""
+    if x.dtype == FP8:
+        return _widen_e4m3(untracked(x))
     return untracked(x if x.dtype == torch.float64 else x.float())
 
 

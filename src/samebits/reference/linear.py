@@ -2,7 +2,7 @@
 
 import torch
 
-from samebits.operands import Scale, Temperature
+from samebits.operands import FP8, Scale, Temperature
 from samebits.reference.fixed import compiled, untracked, widen
 from samebits.reference.rows import spread_scale
 
@@ -22,7 +22,7 @@ def dequantize(
         into.copy_(into.new_tensor([*E2M1, *(-value for value in E2M1)])[codes.int()])
         into *= spread_scale(torch.exp2(scale[rows].double() - 127), into, 32)
         return
-    into.copy_(untracked(data if data.shape == into.shape else data[rows]))
+    into.copy_(widen(data[rows]) if data.dtype == FP8 else untracked(data[rows]))
     if isinstance(scale, torch.Tensor) and scale.numel() > 1:
         height, width = block or (1, 1)
         into *= spread_scale(scale[torch.arange(rows.start, rows.stop) // height], into, width)
