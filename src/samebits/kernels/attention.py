@@ -55,6 +55,7 @@ class AttentionConfig(CacheConfig):
     appends: bool
     resumes: bool  # from the states of an earlier pass
     stores: bool  # its lanes' states, or else it folds them and finishes
+    one_lane: bool  # a block has just one, so it loads and stores its state outside the loop
     block_m: int
     threads: int
     keys_as_rows: bool  # transpose the dots, putting the few queries on the side that can be 8 wide
@@ -181,10 +182,18 @@ def _take_in(
 
 
 @triton.jit
-def _resumed(state: tl.tuple, stored: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    """A loaded state, but empty in the rows for which no earlier pass stored one."""
-    parts = [tl.where(stored[:, None], x, 0.0) for x in in_parts(state[2][0], c.parts)]
-    return tl.where(stored, state[0], LOWEST), tl.where(stored, state[1], 0.0), parts
+def _resume(at: tl.tensor, rows: tl.tuple, lane: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """A lane's stored state, but empty in the rows for which no earlier pass stored one."""
+    stored = in_lane(lane, rows.done_low, rows.done_high, c)
+    top, mass, acc = load_state(at, rows.live, c)
+    parts = [tl.where(stored[:, None], x, 0.0) for x in in_parts(acc[0], c.parts)]
+    return tl.where(stored, top, LOWEST), tl.where(stored, mass, 0.0), parts
+
+
+@triton.jit
+def _marked(state: tl.tuple, broken: tl.tensor) -> tl.tuple:
+    """A lane's last state, with a mass of NaN if one of its keys was missing."""
+    return state[0], state[1] + tl.where(broken, float("nan"), 0.0), state[2]
 
 
 @triton.jit
@@ -225,11 +234,18 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
             pdl.wait(c)
         return
     q, factor = _query_parts(p, pieces if c.reads_once else (turn(pieces, turning, c.q_eps, c),), factor, c)
-    if c.resumes:
-        pdl.wait(c)
 
     state = empty(c.block_m, max(triton.next_power_of_2(c.dv), least), c.parts)
     total, broken = state, reader.broken
+    if c.one_lane:
+        only = (walk.first + walk.split) % c.lanes
+        home = state_at(p, b, reader.head, only, reader.row + tl.arange(0, c.block_m), c)
+        if c.resumes:
+            if in_lane(only, reader.done_low, reader.done_high, c):
+                pdl.wait(c)
+                state = _resume(home, rows, only, c)
+    elif c.resumes:
+        pdl.wait(c)
     for step in tl.range(walk.steps):
         if (step % STEPS.value == 0) & (step > 0):
             ahead = look_ahead(p, s, b, reader, walk, step, c)
@@ -238,12 +254,11 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
         broken |= missing
 
         lane = tile % c.lanes
-        if c.resumes or c.stores:
+        if (c.resumes or c.stores) and not c.one_lane:
             at = state_at(p, b, reader.head, lane, reader.row + tl.arange(0, c.block_m), c)
-        if c.resumes:
+        if c.resumes and not c.one_lane:
             if begins_lane(walk, tile, c) & in_lane(lane, reader.done_low, reader.done_high, c):
-                stored = in_lane(lane, rows.done_low, rows.done_high, c)
-                state = _resumed(load_state(at, rows.live, c), stored, c)
+                state = _resume(at, rows, lane, c)
         scores = _scores(q, factor, keys, k_scale, c)
         if c.keys_as_rows or (tile * TILE < reader.all_low) | (tile * TILE + TILE > reader.all_high):
             key = tile * TILE + tl.arange(0, TILE)[None, :]
@@ -252,14 +267,19 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
                 seen &= key >= rows.low[:, None]
             scores = tl.where(seen, scores, float("-inf"))
         state = _take_in(state, scores, values, v_scale, c)
-        if ends_lane(walk, tile, c):
-            state = (state[0], state[1] + tl.where(broken, float("nan"), 0.0), state[2])
-            if c.stores:
-                store_state(at, state, rows.live, c)
-            else:
-                total = fold(total, state)
-            # With top at -inf, the next tile multiplies the old mass and acc by zero.
-            state = (tl.full([c.block_m], float("-inf"), tl.float32), state[1], state[2])
-    if not c.stores:
+        if not c.one_lane:
+            if ends_lane(walk, tile, c):
+                if c.stores:
+                    store_state(at, _marked(state, broken), rows.live, c)
+                else:
+                    total = fold(total, _marked(state, broken))
+                # With top at -inf, the next tile multiplies the old mass and acc by zero.
+                state = (tl.full([c.block_m], float("-inf"), tl.float32), state[1], state[2])
+    if c.one_lane:
+        store_state(home, _marked(state, broken), rows.live, c)
+        if c.resumes:
+            # The next kernel counts on the earlier pass having ended when this one has.
+            pdl.wait(c)
+    elif not c.stores:
         ending = load_ending(p, s, rows.head, rows.live, c)
         finish(p, s, total, ending, rows.token, rows.head, rows.live, rows.broken, c)

@@ -84,6 +84,7 @@ def _config(
         appends=m.k is not None and index == 0,
         resumes=index > 0,
         stores=step.splits > 0,
+        one_lane=step.one_lane,
         block_m=step.block_m,
         threads=32 * step.warps,
         keys_as_rows=step.keys_as_rows,

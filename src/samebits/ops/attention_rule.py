@@ -61,6 +61,7 @@ class Pass(NamedTuple):
     prefetch: bool  # a block asks L2 for its first tile ahead of the wait
     keys_as_rows: bool
     registers: int | None = None
+    one_lane: bool = False
 
 
 def count_lanes(p: Problem) -> int:
@@ -147,6 +148,15 @@ def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool
     return _crowded(p, step, blocks * max(splits, 1), last, target)
 
 
+def _by_lane(p: Problem, step: Pass, resumes: bool) -> Pass:
+    """If every lane has its own block, a pass that resumes, or has one tile a lane, needs less code."""
+    if step.splits < count_slots(p) or p.wide:
+        return step
+    if p.capacity <= step.splits * TILE.value and step.keys_as_rows:
+        return step._replace(one_lane=True, stages=1)
+    return step._replace(one_lane=resumes)
+
+
 def choose(p: Problem, target: Target) -> list[Pass]:
     """The passes in order. If the last one has splits, a merge follows."""
     affordable = scratch_bytes(p) <= MAX_SHARING_BYTES
@@ -159,4 +169,4 @@ def choose(p: Problem, target: Target) -> list[Pass]:
         passes.insert(0, _shape(p, "token", p.tokens, p.group, p.longest + TILE.value, False, target))
     if shares:
         passes.append(_shape(p, "group", p.groups, cdiv(p.tokens, p.groups) * p.group, keys, True, target))
-    return passes
+    return [_by_lane(p, step, index > 0) for index, step in enumerate(passes)]
