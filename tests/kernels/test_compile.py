@@ -7,10 +7,8 @@ import torch
 from triton.tools.disasm import get_sass
 
 import samebits as sb
-from samebits.ops import drafts, linear_rule
+from samebits.ops import drafts
 from samebits.ops.heads import project_heads
-from samebits.ops.launch import Target
-from samebits.ops.linear_rule import MIN_COLUMNS, MIN_HEIGHT, Problem
 from tests.support.calls import CALLS
 from tests.support.descriptors import stray_descriptors
 from tests.support.offline import SHARED_BYTES, compiling_for
@@ -72,20 +70,22 @@ def test_quantised_weights(form, x_scale, rows, arch):
         assert not re.search(r"wgmma.wait_group\S* ([2-9]|\d\d)", product.asm["ptx"])
 
 
-@pytest.mark.parametrize("k", [32, 576, 4096, 14336])
-@pytest.mark.parametrize("n", [1, 896, 2048, 4096, 6144, 7168, 10240, 128256])
-@pytest.mark.parametrize("form", [(16, 16), (8, 8), (8, 16), (4, 16)])
-def test_the_rule_keeps_numerics_apart_from_schedule(form, n, k):
-    """Whatever the table holds, the rows, layout and card leave the segments and the instruction alone."""
-    schedules = [
-        linear_rule.choose(Problem(rows, n, k, *form, gated, k_major), Target(90, sms, SHARED_BYTES[90]))
-        for rows in (1, 2, 3, 8, 9, 17, 33, 65, 129, 257, 513, 1025, 100_000)
-        for gated, k_major, sms in ((False, True, 132), (True, False, 114))
-    ]
-    assert len({s.segments for s in schedules}) == 1
-    for s in schedules:
-        stack = 1 if s.split in linear_rule.UNSTACKED else s.segments
-        assert stack * s.block_n >= MIN_HEIGHT and stack * s.block_m >= MIN_COLUMNS
+def product_code(form, x_scale, rows):
+    weight, _ = random_weight(form, 3584, 2048, "cpu")
+    with compiling_for(90) as kernels:
+        sb.linear(torch.empty(rows, 2048, dtype=torch.bfloat16), weight, x_scale=x_scale)
+    return get_sass(next(kernel for kernel in kernels if kernel.name == "linear_kernel").asm["cubin"])
+
+
+@pytest.mark.parametrize("rows", [8, 128])
+def test_fp8_waits_once_for_the_four_matrix_instructions_of_a_step(rows):
+    order = re.findall(r"QGMMA|WARPGROUP.DEPBAR", product_code("fp8-row", "token", rows))
+    assert order[:5] == ["QGMMA"] * 4 + ["WARPGROUP.DEPBAR"]
+
+
+def test_unpacked_mxfp4_weights_stay_in_registers():
+    code = product_code("mxfp4", None, 16)
+    assert "LDSM" not in code[code.index("HGMMA") : code.rindex("HGMMA")]
 
 
 def decode_kernels(sequences, kv_heads, capacity):

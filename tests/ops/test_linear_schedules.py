@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import samebits as sb
-from samebits.ops import linear_rule
+from samebits.ops import linear_choice, linear_rule
 from samebits.ops.linear_rule import Tiling
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.backends import forget_plans
@@ -18,6 +18,8 @@ TILINGS = [
     Tiling("serial", 64, 32, 512, 4, 3, 32),
     Tiling("spread", 128, 64, 128, 4, 3, 16, True),
     Tiling("serial", 128, 128, 128, 8, 3, 0, True),
+    Tiling("spread", 64, 128, 256, 4, 4, 32, True),
+    Tiling("spread", 128, 128, 128, 4, 3, 0, True),
 ]
 
 
@@ -38,7 +40,7 @@ def test_tilings_agree(device, on_kernels, form, x_scale, transposed, gated):
     if not on_kernels:
         pytest.skip("the CPU back end has one schedule")
     n, k = 384, 736
-    x, bias = torch.randn(40, k, device=device).bfloat16(), torch.randn(n, device=device)
+    x, bias = torch.randn(70, k, device=device).bfloat16(), torch.randn(n, device=device)
     weight, real = random_weight(form, n, k, device)
     weight = transposed_storage(weight) if transposed else weight
     want = (dequantized(*sb.quantize(x, x_scale)) if x_scale else x.double()) @ real.T + bias
@@ -48,7 +50,7 @@ def test_tilings_agree(device, on_kernels, form, x_scale, transposed, gated):
     for tiling in TILINGS:
         forget_plans()
         with mock.patch.object(
-            linear_rule, "choose", lambda p, target, t=tiling: linear_rule.fit(t, p, target)
+            linear_choice, "choose", lambda p, target, t=tiling: linear_rule.fit(t, p, target)
         ):
             got = sb.linear(x, weight, bias, **options)
         forget_plans()

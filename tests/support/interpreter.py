@@ -8,11 +8,13 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from samebits.kernels.dots import COPY
-from samebits.kernels.formats import HIGH_INT8, LOW_INT8
+from samebits.kernels.formats import HIGH_INT8, LOW_INT8, e2m1_code
 from samebits.kernels.reductions import larger
+from samebits.reference.linear import E2M1
 
 # The modules whose language is patched, in the kernel that is running.
 _patched = set()
+NIBBLES = {e2m1_code(nibble): nibble for nibble in range(4)}
 
 
 def _widened(handle):
@@ -70,7 +72,10 @@ def install():
         return self.min_max(inputs[0], np.max) if self.combine_fn == larger else reduce(self, inputs)
 
     def assemble(self, code, constraints, values, *rest):
-        if code != COPY.value:
+        if code in NIBBLES:
+            nibble = values[0].data >> 4 * NIBBLES[code]
+            values = [_as_bf16(np.take(E2M1, nibble & 7) * np.where(nibble & 8, -1, 1))]
+        elif code != COPY.value:
             byte = values[0].data >> {LOW_INT8.value: 0, HIGH_INT8.value: 8}[code] & 0xFF
             values = [interpreter.TensorHandle((byte ^ 0x6480).view(np.float16), tl.float16)]
         return SimpleNamespace(get_result=values.__getitem__)

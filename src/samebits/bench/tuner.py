@@ -1,7 +1,8 @@
-"""The offline tuner of `linear`, which writes the table in `samebits.ops.linear_rule`.
+"""The offline tuner of `linear`, which writes the table in `samebits.ops.linear_choice`.
 
-Each class of problem has a few shapes. Every candidate tiling is timed on all of them, and the class gets
-the one with the lowest geometric mean. Worker processes compile ahead of the timing.
+Every candidate tiling is timed on a few shapes. A class of few rows gets the one with the lowest geometric
+mean over its shapes, and for many rows each tile's costs are fitted to its times. Worker processes compile
+ahead of the timing.
 """
 
 import json
@@ -9,19 +10,29 @@ import math
 import multiprocessing
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from samebits.bench.linear_case import LinearCase
 from samebits.bench.timing import graph_time
-from samebits.ops import linear_rule
-from samebits.ops.launch import COMPILE_THREADS, Target, cdiv, compile_ahead
-from samebits.ops.linear_rule import FEW_ROWS, MIN_HEIGHT, ROW_CLASSES, Problem, Schedule, Tiling
+from samebits.ops import linear_choice
+from samebits.ops.launch import COMPILE_THREADS, Target, compile_ahead
+from samebits.ops.linear_choice import FEW_ROWS
+from samebits.ops.linear_rule import (
+    MIN_COLUMNS,
+    MIN_HEIGHT,
+    ROW_CLASSES,
+    UNSTACKED,
+    Problem,
+    Schedule,
+    Tiling,
+)
 
 FORMATS = {
     "w16x16": Problem(0, 0, 0),
@@ -32,11 +43,12 @@ FORMATS = {
     "kn16": Problem(0, 0, 0, k_major=False),
     "kn8": Problem(0, 0, 0, 8, 8, k_major=False, paired=True),
 }
-# One shape of each width class is tuned at every row count, and the others at few rows.
-SHAPES = ((896, 5120), (2048, 8192), (4096, 4096), (6144, 4096), (7168, 5120), (11008, 4096), (28672, 4096))
-SMALL_BATCH_SHAPES = ((1024, 16384), (2048, 2048), (3072, 2048), (4096, 14336), (5120, 13824), (16384, 2048))
-# Up to this many rows, a partly filled tile weighs enough to be timed as well.
-RAGGED_ROWS = 512
+# At least one of each width class.
+SHAPES = (
+    (768, 2048), (896, 5120), (1024, 16384), (2048, 2048), (2048, 8192), (3072, 2048), (4096, 4096),
+    (4096, 14336), (5120, 13824), (6144, 4096), (7168, 5120), (8192, 1024), (11008, 4096), (16384, 2048),
+    (28672, 4096),
+)  # fmt: skip
 
 Job = dict[Problem, dict[Tiling, Schedule]]
 
@@ -47,37 +59,28 @@ class Timing(NamedTuple):
     microseconds: float
 
 
-def _stacked(p: Problem, segments: int) -> Iterator[Tiling]:
-    """Tilings for few rows, where the time goes in reading the weights."""
+def _tilings_for_few(p: Problem) -> Iterator[Tiling]:
     fewest = p.rows == ROW_CLASSES[0]
-    if fewest or p.rows * segments <= 128:
-        depths = [(256, 3), (256, 4), (256, 5), (256, 6), (128, 5), (128, 6), *([(512, 5)] if fewest else [])]
+    if p.rows * p.segments <= 128:
+        depths = [(128, 5), (128, 6), (128, 8), (256, 3), (256, 4), (256, 5), (256, 6), (512, 5)]
         for (depth, stages), prefetch in product(depths, (16, 32, 64) if fewest else (32,)):
             yield Tiling("stacked", MIN_HEIGHT, p.rows, depth, 4, stages, prefetch)
+    if p.segments > 1:
+        for split, (depth, stages) in product(UNSTACKED, [(128, 4), (256, 4), (256, 5), (512, 4)]):
+            yield Tiling(split, MIN_HEIGHT, max(p.rows, MIN_COLUMNS), depth, 4, stages, 32)
 
 
-def _unstacked(p: Problem, segments: int, target: Target) -> Iterator[Tiling]:
-    """Serial and spread tilings, of which only those that give the GPU a sensible number of blocks."""
-    tiles = [(64, 16, 256, 4, 5), (64, 32, 256, 4, 4), (64, 64, 128, 4, 6), (64, 128, 128, 4, 4)]
-    tiles += [(128, 64, 128, 4, 4), (128, 128, 128, 8, 5)]
-    # These leave no registers for a second accumulator.
-    large = [(128, 128, 128, 4, 3), (256, 128, 128, 8, 4), (128, 256, 128, 8, 4)]
-    # Describing the operands to the copy engine costs the host more than a small call takes.
-    copies = (False,) if p.rows <= FEW_ROWS else (False, True) if p.rows <= RAGGED_ROWS else (True,)
-    for split, ways in {"serial": 1, "spread": segments}.items():
-        for tile, tma in product(tiles + large if ways == segments else tiles, copies):
-            t = Tiling(split, *tile, 0 if p.rows > 256 else 32, tma)
-            waves = cdiv(p.n, t.height) * cdiv(p.rows, t.tokens) * ways / target.sms
-            fits = t.tokens <= max(p.rows, 16) <= (t.tokens * 4 if t.tokens < 64 else math.inf)
-            crowded = waves > 4 and (split == "spread" or t.height * t.tokens < min(64 * p.rows, 8192))
-            if fits and waves > 0.3 and not crowded and (split == "serial" or segments > 1):
-                yield t
+def _tilings_for_many(p: Problem, target: Target) -> Iterator[Tiling]:
+    """Without those that leave the GPU nearly empty, or flood it with small blocks."""
+    for t in linear_choice.tilings_for_many(p, target):
+        load = linear_choice.load_of(t, p, target)
+        if load >= 0.25 and (load <= 4.5 or t.height * t.tokens >= min(64 * p.rows, 8192)):
+            yield t
 
 
 def candidates(p: Problem, target: Target) -> dict[Tiling, Schedule]:
-    segments = linear_rule.count_segments(p.n, p.k)
-    tilings = [*(_stacked(p, segments) if p.rows <= FEW_ROWS else ()), *_unstacked(p, segments, target)]
-    return {tiling: linear_rule.fit(tiling, p, target) for tiling in tilings}
+    tilings = _tilings_for_few(p) if p.rows <= FEW_ROWS else _tilings_for_many(p, target)
+    return {tiling: linear_choice.schedule_of(tiling, p, target) for tiling in tilings}
 
 
 def _compile(trials: Job) -> None:
@@ -89,22 +92,15 @@ def _compile(trials: Job) -> None:
                 case.call(0, schedule)
 
 
-def _trials(base: Problem, row_classes: Iterable[int], target: Target) -> Job:
-    trials = {}
-    for rows in row_classes:
-        schedules = candidates(base._replace(rows=rows), target)
-        for count in (rows, rows * 13 // 16) if FEW_ROWS < rows <= RAGGED_ROWS else (rows,):
-            trials[base._replace(rows=count)] = schedules
-    return trials
-
-
 def plan(formats: Sequence[str], row_classes: Collection[int], target: Target) -> list[Job]:
-    """Jobs, each of whose problems share most of their kernels."""
+    """Jobs, each of whose problems share most of their kernels. The classes of many rows go together."""
+    groups = [[rows] for rows in row_classes if rows <= FEW_ROWS]
+    if max(row_classes) > FEW_ROWS:
+        groups.append([rows for rows in ROW_CLASSES if rows > FEW_ROWS])
     jobs = []
-    for form, (n, k) in product(formats, SHAPES + SMALL_BATCH_SHAPES):
+    for form, (n, k), group in product(formats, SHAPES, groups):
         base = FORMATS[form]._replace(n=n, k=k, tma=target.arch >= 90 and form not in ("w4x16", "kn8"))
-        for group in (ROW_CLASSES[:2], ROW_CLASSES[2:4], ROW_CLASSES[4:] if (n, k) in SHAPES else ()):
-            jobs.append(_trials(base, (rows for rows in group if rows in row_classes), target))
+        jobs.append({p: candidates(p, target) for p in (base._replace(rows=rows) for rows in group)})
     return jobs
 
 
@@ -121,23 +117,41 @@ def measure(jobs: list[Job]) -> Iterator[Timing]:
                 yield from (Timing(problem, tiling, times[s]) for tiling, s in schedules.items())
 
 
-def best_tilings(timings: Iterable[Timing]) -> dict[str, Tiling]:
+def _best_tilings(timings: Iterable[Timing]) -> dict[str, Tiling]:
     """The winner of each class, among the tilings that ran on all its shapes."""
     logs: dict[str, dict[Tiling, list[float]]] = defaultdict(lambda: defaultdict(list))
     for problem, tiling, microseconds in timings:
-        logs[linear_rule.class_of(problem)][tiling].append(math.log(microseconds))
+        logs[linear_choice.class_key(problem)][tiling].append(math.log(microseconds))
     return {
         key: min((-len(x), sum(x), tiling) for tiling, x in tried.items())[2] for key, tried in logs.items()
     }
 
 
-def table_text(table: dict[str, Tiling]) -> str:
+def _fit_costs(work: np.ndarray, times: np.ndarray) -> list[float]:
+    """By least squares of the relative errors, with no negative cost, which would mislead on other shapes."""
+    shares, costs = work / times[:, None], np.zeros(work.shape[1])
+    while True:
+        costs[:] = np.linalg.lstsq(shares, np.ones_like(times), rcond=None)[0].round(3)
+        if costs.min() >= 0:
+            return np.abs(costs).tolist()
+        shares[:, np.argmin(costs * np.linalg.norm(shares, axis=0))] = 0
+
+
+def _tile_costs(timings: Iterable[Timing], target: Target) -> dict[str, list[float]]:
+    seen = defaultdict(list)
+    for problem, tiling, microseconds in timings:
+        work = linear_choice.work_of(tiling, problem, target)
+        seen[linear_choice.tile_key(tiling, problem)].append((work, microseconds))
+    return {key: _fit_costs(*map(np.array, zip(*pairs, strict=True))) for key, pairs in seen.items()}
+
+
+def table_entries(timings: Iterable[Timing], target: Target) -> dict[str, Sequence[Any]]:
+    timings = list(timings)
+    few, many = ([t for t in timings if (t.problem.rows > FEW_ROWS) == side] for side in (False, True))
+    return {**_best_tilings(few), **_tile_costs(many, target)}
+
+
+def table_text(table: Mapping[str, Sequence[Any]]) -> str:
     """JSON with one entry to a line."""
-    table = dict(
-        sorted(table.items(), key=lambda item: [w.zfill(10) for w in re.split(r" [nm]<=| ", item[0])])
-    )
-    return (
-        "{\n"
-        + ",\n".join(f" {json.dumps(key)}: {json.dumps(entry)}" for key, entry in table.items())
-        + "\n}\n"
-    )
+    keys = sorted(table, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(10), key))
+    return "{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(table[key])}" for key in keys) + "\n}\n"

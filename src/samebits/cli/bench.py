@@ -13,7 +13,7 @@ from rich.console import Console
 from samebits.bench import ops, report, results
 from samebits.bench.shapes import SHAPES
 from samebits.cli.options import Quantize
-from samebits.ops import linear_rule
+from samebits.ops import linear_choice, linear_rule
 from samebits.ops.checks import need_choice
 from samebits.ops.launch import Target, pick_device, target_of
 
@@ -126,7 +126,8 @@ def tune(
         list[str] | None, typer.Option("--format", help="Tune only this weight format, and keep the rest.")
     ] = None,
     rows: Annotated[
-        list[int] | None, typer.Option(help="Tune only the class of up to this many rows.")
+        list[int] | None,
+        typer.Option(help="Tune only the class of up to this many rows. Those above 32 go together."),
     ] = None,
 ) -> None:
     """Time the tilings of linear on this GPU, and write the table of the best. No result's bits change."""
@@ -136,6 +137,7 @@ def tune(
         need_choice("--format", form, tuner.FORMATS)
     for count in rows or []:
         need_choice("--rows", count, linear_rule.ROW_CLASSES)
-    jobs = tuner.plan(formats or list(tuner.FORMATS), rows or linear_rule.ROW_CLASSES, _need_gpu("tune"))
-    best = tuner.best_tilings(tuner.measure(jobs))
-    output.write_text(tuner.table_text({**linear_rule.table(), **best}))
+    target = _need_gpu("tune")
+    jobs = tuner.plan(formats or list(tuner.FORMATS), rows or linear_rule.ROW_CLASSES, target)
+    entries = tuner.table_entries(tuner.measure(jobs), target)
+    output.write_text(tuner.table_text({**linear_choice.table(), **entries}))

@@ -97,13 +97,31 @@ def read_scale(scale: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def unpack_e2m1(packed: tl.tensor) -> tl.tensor:
-    """[R, n] bytes to [R, 2n] BF16 values, low nibble first."""
-    both = packed.to(tl.uint32) * 0x1001
-    # In the lowest exponent bits of a BF16, a code reads as its value times 2^-126, the subnormal too.
-    pair = (both << 6 & 0x01C001C0) | (both << 12 & 0x80008000)
-    tiny = tl.interleave(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
-    return tiny * tl.full([], 0x7E80, tl.uint16).to(tl.bfloat16, bitcast=True)
+def load_bytes(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Each byte out of the 16 bits that hold it. Triton reorders a dot's sum if it loads 8 at a time."""
+    address = pointers.to(tl.int64)
+    pairs = tl.load((address & -2).to(tl.pointer_type(tl.uint16)), mask, 0)
+    return pairs >> ((address & 1) * 8).to(tl.uint16) & 0xFF
+
+
+@triton.constexpr_function
+def e2m1_code(nibble: int) -> str:
+    """PTX that moves a nibble of each half of a register to a BF16's sign and lowest exponent bits.
+
+    There a code reads as its value times 2^-126, the subnormal too, which one product puts right.
+    """
+    shift, odd = nibble // 2 * 8, nibble % 2 * 4
+    return (
+        f"{{ .reg .b32 t, up, zero; shr.u32 t, $1, {shift}; and.b32 t, t, {0xF000F << odd}; "
+        f"mul.lo.u32 t, t, {0x1040 >> odd}; and.b32 t, t, 0x81C081C0; "
+        "mov.b32 up, 0x7E807E80; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, t, up, zero; }"
+    )
+
+
+@triton.jit
+def unpack_e2m1(words: tl.tensor, nibble: tl.constexpr) -> tl.tensor:
+    """The BF16 value of one nibble of each uint16, counted from the lowest."""
+    return tl.inline_asm_elementwise(e2m1_code(nibble), "=r,r", [words], tl.bfloat16, True, 2)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 from samebits.kernels import pdl
 from samebits.kernels.bits import find_bit
 from samebits.kernels.cache import Place, exists, head_tile, load_heads, place_of, slot
-from samebits.kernels.formats import widen_byte
+from samebits.kernels.formats import load_bytes, widen_byte
 from samebits.kernels.key_lanes import TILE, tile_at
 from samebits.kernels.reductions import pick
 
@@ -139,11 +139,8 @@ def _starts(
 def _load_bytes(
     starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr, transposed: tl.constexpr
 ) -> tl.tensor:
-    """Each byte out of the 16 bits that hold it. Triton reorders a dot's sum if it loads 8 at a time."""
     pointers, mask = head_tile(starts, stride, live, width, max(triton.next_power_of_2(width), MIN_PART))
-    address = pointers.to(tl.int64)
-    pairs = tl.load((address & -2).to(tl.pointer_type(tl.uint16)), mask, 0)
-    picked = pairs >> ((address & 1) * 8).to(tl.uint16) & 0xFF
+    picked = load_bytes(pointers, mask)
     return picked.T if transposed else picked
 
 

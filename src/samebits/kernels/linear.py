@@ -2,7 +2,8 @@
 
 Order of summation, the same for every M: K is cut into `segments` runs of `segment` columns. Each is
 one tensor-core chain over ascending K that starts from zero, and their float32 sums are added in
-order. An FP8 chain is moved into a float32 accumulator every 128 columns.
+order. An FP8 chain is moved into a float32 accumulator every 128 columns. MXFP4 times BF16 takes
+each 128 columns in four turns, of every fourth column.
 
 Who sums which segment is schedule:
 
@@ -29,12 +30,13 @@ from samebits.kernels import pdl
 from samebits.kernels.dots import settled
 from samebits.kernels.epilogue import finish, load_terms, weight_rows
 from samebits.kernels.experts import NO_EXPERT, Routing, find_job, pair_weight
-from samebits.kernels.formats import pick_byte, widen
+from samebits.kernels.formats import pick_byte, unpack_e2m1, widen
 from samebits.kernels.linear_tiles import (
     Lanes,
     load_weight,
     load_weight_tile,
     load_x,
+    prefetch_scales,
     prefetch_weight,
     step_scale,
     weight_lanes,
@@ -80,10 +82,12 @@ class LinearConfig:
     block_n: int
     block_m: int
     block_k: int
+    unroll: int  # steps of `block_k` columns to a stage of the pipeline
     threads: int
     stages: int
     k_major: bool  # whether a weight row is contiguous
     paired: bool  # FP8 [K, N] weights are read two rows to 16 bits, which the hardware can transpose
+    in_words: bool  # MXFP4 weights can be loaded 16 bits at a time
     tokens_as_rows: bool  # transpose the dot and its accumulator
     pdl: bool
     early: bool
@@ -105,8 +109,9 @@ def _locate(rows: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _chain(w: tl.tensor, x: tl.tensor, acc: tl.tensor, c: tl.constexpr) -> tl.tensor:
-    imprecise: tl.constexpr = min(128, w.shape[1]) if x.dtype == tl.float8e4nv else None
+def _chain(
+    w: tl.tensor, x: tl.tensor, acc: tl.tensor, c: tl.constexpr, imprecise: tl.constexpr = None
+) -> tl.tensor:
     if c.tokens_as_rows:
         return tl.dot(x, w.T, acc, max_num_imprecise_acc=imprecise)
     else:
@@ -115,19 +120,32 @@ def _chain(w: tl.tensor, x: tl.tensor, acc: tl.tensor, c: tl.constexpr) -> tl.te
 
 @triton.jit
 def _dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor, c: tl.constexpr) -> tl.tensor:
-    """acc + w @ x.T.
+    """acc + w @ x.T, as one chain.
 
     Where weights pass through registers, Triton 3.6 cuts the dot into pieces and leaves them running. That
-    loses FP8's move to float32, and lets the next step overwrite the registers, so these are settled.
+    lets the next step overwrite the registers, so these are settled.
     """
     if x.dtype == tl.uint8:
         return _chain(widen(w, tl.float16), widen(x, tl.float16), acc, c)
-    elif x.dtype == tl.float8e4nv and c.paired:
-        return tl.fma(_chain(w, x, tl.zeros_like(acc), c), 1.0, acc)
     elif w.dtype != x.dtype or c.packing == 2:
         return settled(_chain(widen(w, x.dtype), x, acc, c))
     else:
         return _chain(w, x, acc, c)
+
+
+@triton.jit
+def _add_dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    """An FP8 chain keeps few bits, so each step has its own, which is then added in float32.
+
+    Triton can do that itself in fewer registers, which the largest tiles need. But ptxas then waits for each
+    matrix instruction in turn.
+    """
+    if x.dtype != tl.float8e4nv:
+        return _dot(w, x, acc, c)
+    elif acc.numel > 64 * c.threads and not c.paired:
+        return _chain(w, x, acc, c, c.block_k)
+    else:
+        return tl.fma(_dot(w, x, tl.zeros_like(acc), c), 1.0, acc)
 
 
 @triton.jit
@@ -176,13 +194,20 @@ def _accumulate(
     if c.weight_scaling == "block" or c.x_scaling == "group":
         scale = step_scale(p, s, weights, tokens, step, c)
         return tl.fma(_dot(w, x, tl.zeros_like(acc), c), scale.T if c.tokens_as_rows else scale, acc)
+    elif c.weight_scaling == "mx":
+        # Putting the unpacked weights in column order would take them through shared memory.
+        even, odd = tl.split(tl.reshape(x, [x.shape[0], c.block_k // 4, 2, 2]))
+        quarters = tl.split(even) + tl.split(odd)
+        for i in tl.static_range(4):
+            acc = _dot(unpack_e2m1(w[0], i) * w[1], quarters[i % 2 * 2 + i // 2], acc, c)
+        return acc
     elif c.paired:
         even, odd = tl.split(acc)
-        even = _dot(pick_byte(w, 0, p.weight.dtype.element_ty), x, even, c)
-        odd = _dot(pick_byte(w, 1, p.weight.dtype.element_ty), x, odd, c)
+        even = _add_dot(pick_byte(w, 0, p.weight.dtype.element_ty), x, even, c)
+        odd = _add_dot(pick_byte(w, 1, p.weight.dtype.element_ty), x, odd, c)
         return tl.join(even, odd)
     else:
-        return _dot(w, x, acc, c)
+        return _add_dot(w, x, acc, c)
 
 
 @triton.jit(do_not_specialize=["rows", "prefetch"])
@@ -246,6 +271,7 @@ def linear_kernel(
         )
 
     prefetch_norm(p, s, c)
+    prefetch_scales(p, s, weights, c)
     if not (c.early and c.split == "resident"):
         if prefetch > 0:
             prefetch_weight(p, s, tile, first, prefetch, stack, c)
@@ -257,7 +283,7 @@ def linear_kernel(
         if c.early:
             pdl.wait(c)
     walk: tl.constexpr = triton.cdiv(c.k, c.block_k) if folds else steps
-    late: tl.constexpr = c.late and walk > LEAD
+    late: tl.constexpr = c.late and walk // c.unroll > LEAD
     # Ahead of the wait, a queue of waiting kernels would crowd some SMs and leave others empty.
     if not late:
         pdl.release(c)
@@ -288,18 +314,23 @@ def linear_kernel(
         for step in tl.static_range(steps):
             acc = _accumulate(p, s, acc, held[step], inputs[step], weights, tokens, step, c)
     else:
-        for step in tl.range(walk, num_stages=c.stages):
-            if x_tiles is None:
-                w = load_weight(p, s, weights, step, c)
-                x = load_x(p, s, tokens, step, rstd, x_scale, c)
-            else:
-                w = load_weight_tile(weight_tiles, tile, first + step * c.block_k, c)
-                x = x_tiles.load([first_row, first + step * c.block_k])
-            acc = _accumulate(p, s, acc, w, x, weights, tokens, step, c)
+        for turn in tl.range(walk // c.unroll, num_stages=c.stages):
+            tiles: tl.tuple = ()
+            for i in tl.static_range(tl.constexpr(c.unroll)):
+                step = turn * c.unroll + i
+                if x_tiles is None:
+                    w = load_weight(p, s, weights, step, c)
+                    x = load_x(p, s, tokens, step, rstd, x_scale, c)
+                else:
+                    w = load_weight_tile(weight_tiles, tile, first + step * c.block_k, c)
+                    x = x_tiles.load([first_row, first + step * c.block_k])
+                tiles += ((w, x, step),)
+            for i in tl.static_range(len(tiles)):
+                acc = _accumulate(p, s, acc, tiles[i][0], tiles[i][1], weights, tokens, tiles[i][2], c)
             if late:
-                pdl.release_if(step + 1 + LEAD == walk, c)
+                pdl.release_if(turn + 1 + LEAD == walk // c.unroll, c)
             if folds:
-                if (step + 1) % steps == 0:
+                if (turn + 1) % (steps // c.unroll) == 0:
                     # Triton would make a plain sum the start value of a segment of one step.
                     total = tl.fma(acc, 1.0, total)
                     acc = tl.zeros_like(acc)

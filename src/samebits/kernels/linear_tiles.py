@@ -7,7 +7,7 @@ import triton.language as tl
 
 from samebits.kernels import pdl
 from samebits.kernels.epilogue import weight_rows
-from samebits.kernels.formats import unpack_e2m1, unpack_e8m0
+from samebits.kernels.formats import load_bytes, unpack_e2m1, unpack_e8m0
 from samebits.kernels.rows import GROUP, encode, load_rows
 
 MX_BLOCK = tl.constexpr(32)
@@ -38,6 +38,17 @@ def prefetch_weight(
         k = tile + lane % c.block_n * triton.cdiv(c.n, c.block_n)
         wanted = (k < columns) & (start + k < c.k) & chosen
         pdl.prefetch(p.weight + (start + k).to(tl.int64) * s.weight[1], tl.where(wanted, c.n, 0), c)
+
+
+@triton.jit
+def prefetch_scales(p: tl.tuple, s: tl.tuple, lanes: tl.tuple, c: tl.constexpr) -> None:
+    """MXFP4's scales are too short for the pipeline, so each step waits for its own."""
+    if c.weight_scaling == "mx":
+        row = p.weight_scale + lanes.index.to(tl.int64) * s.weight_scale[0]
+        count = tl.minimum(c.k if c.split == "serial" else c.segment, c.k - lanes.start) // MX_BLOCK
+        pdl.prefetch(
+            row + lanes.start // MX_BLOCK, tl.where(lanes.live & (s.weight_scale[1] == 1), count, 0), c
+        )
 
 
 class Lanes(NamedTuple):
@@ -74,23 +85,36 @@ def _columns(
 
 
 @triton.jit
+def _load_mxfp4(p: tl.tuple, s: tl.tuple, lanes: tl.tuple, step: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """Four weights to a uint16, and each uint16's scale."""
+    n = lanes.index.to(tl.int64)[:, None]
+    k, mask = _columns(lanes, step, 4, c)
+    if c.in_words:
+        words = tl.load((p.weight + n * s.weight[0]).to(tl.pointer_type(tl.uint16)) + k, mask, 0)
+    else:
+        low = p.weight + n * s.weight[0] + k.to(tl.int64) * 2 * s.weight[1]
+        words = load_bytes(low, mask) | load_bytes(low + s.weight[1], mask) << 8
+    k, mask = _columns(lanes, step, MX_BLOCK, c)
+    scale = unpack_e8m0(tl.load(p.weight_scale + n * s.weight_scale[0] + k * s.weight_scale[1], mask, 0))
+    spread = tl.broadcast_to(scale[:, :, None], [scale.shape[0], scale.shape[1], MX_BLOCK // 4])
+    return words, tl.reshape(spread, words.shape)
+
+
+@triton.jit
 def load_weight(p: tl.tuple, s: tl.tuple, lanes: tl.tuple, step: tl.tensor, c: tl.constexpr) -> tl.tensor:
     n = lanes.index.to(tl.int64)[:, None]
     k, mask = _columns(lanes, step, c.packing, c)
-    if c.paired:
+    if c.weight_scaling == "mx":
+        w = _load_mxfp4(p, s, lanes, step, c)
+    elif c.paired:
         pairs = (
             p.weight.to(tl.pointer_type(tl.uint16)) + n + k.to(tl.int64) * tl.multiple_of(s.weight[1] // 2, 8)
         )
         w = tl.load(pairs, mask, 0)
     else:
         w = tl.load(p.weight + n * s.weight[0] + k.to(tl.int64) * s.weight[1], mask, 0.0)
-    if c.packing == 2:
-        w = unpack_e2m1(w)
-    if c.weight_scaling == "mx":
-        k, mask = _columns(lanes, step, MX_BLOCK, c)
-        scale = unpack_e8m0(tl.load(p.weight_scale + n * s.weight_scale[0] + k * s.weight_scale[1], mask, 0))
-        blocks = tl.reshape(w, [n.shape[0], c.block_k // MX_BLOCK, MX_BLOCK])
-        w = tl.reshape(blocks * scale[:, :, None], [n.shape[0], c.block_k])
+        if c.packing == 2:
+            w = tl.interleave(unpack_e2m1(w.to(tl.uint16), 0), unpack_e2m1(w.to(tl.uint16), 1))
     return w
 
 

@@ -121,10 +121,12 @@ class _Projection:
         )
         self.problem = linear_launch.problem_of(self.args, self.options, None, self.x_scaling)
 
-    def plan(self, tiling: Tiling, routing: Routing, tokens: int, jobs: int, target: Target) -> _Product:
+    def plan(
+        self, tiling: Tiling, late: bool, routing: Routing, tokens: int, jobs: int, target: Target
+    ) -> _Product:
         m, o = self.args, self.options
         p = self.problem._replace(rows=routing.block_m, routed=True)
-        schedule = linear_rule.fit(tiling._replace(tokens=routing.block_m), p, target)
+        schedule = linear_rule.fit(tiling._replace(tokens=routing.block_m), p, target, late)
         config = linear_launch.config_of(m, o, p, schedule, None, self.x_scaling, target)
         strides = linear_launch.flat_strides(m, o)
         launch = Launch(
@@ -134,7 +136,7 @@ class _Projection:
                 strides,
                 tokens,
                 schedule.prefetch if 1 in strides.weight else 0,
-                replace(config, routing=routing, late=routing.lookup == "own"),
+                replace(config, routing=routing),
             ),
             m.out.device,
             target,
@@ -177,8 +179,8 @@ def plan_launches(m: ExpertsArgs, o: Options, target: Target) -> Launches:
     )
     return Launches(
         group,
-        gate_up.plan(schedule.gate_up, routing, tokens, jobs, target),
-        down.plan(schedule.down, routing, tokens, jobs, target),
+        gate_up.plan(schedule.gate_up, schedule.late, routing, tokens, jobs, target),
+        down.plan(schedule.down, schedule.late, routing, tokens, jobs, target),
         combine,
         (*m.ids.strides, *m.weights.strides),
         o.weigh == "input",

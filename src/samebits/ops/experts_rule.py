@@ -21,28 +21,31 @@ class Schedule(NamedTuple):
     lookup: str  # "own", "scan" or "table"
     gate_up: Tiling
     down: Tiling  # its `tokens` are taken from gate_up's, since the two share their jobs
+    late: bool = False  # each lets the next kernel start only near its own end
 
 
-def _tilings(pairs: int, projections: tuple[Problem, Problem]) -> tuple[Tiling, Tiling]:
-    bits = min(p.weight_bits for p in projections)
+def _tilings(pairs: int, bits: int) -> tuple[Tiling, Tiling]:
+    if bits == 4:
+        # Unpacking MXFP4 takes longer than reading it, so many warps on an SM beat a deep pipeline.
+        height = TILINGS[pairs][0].height
+        return (Tiling("serial", height, pairs, 128, height // 16, 3),) * 2
     gate_up, down = TILINGS[pairs]
-    if bits < 16 and pairs == 128:
+    if bits == 8 and pairs == 128:
         # Quantised dots need registers for a second accumulator, or for widened weights.
         return (gate_up._replace(warps=8, stages=5),) * 2
-    # Unpacking MXFP4 takes longer than reading it, so there several blocks on an SM beat long steps.
-    return gate_up._replace(depth=128) if bits == 4 else gate_up, down
+    return gate_up, down
 
 
 def choose(tokens: int, slots: int, experts: int, projections: tuple[Problem, Problem]) -> Schedule:
     """The same for all of one of `linear`'s row classes, apart from a single token."""
+    bits = min(p.weight_bits for p in projections)
     if tokens <= MIN_COLUMNS:
-        gate_up, down = _tilings(MIN_COLUMNS, projections)
+        gate_up, down = _tilings(MIN_COLUMNS, bits)
         if tokens > 1:
             return Schedule("scan", gate_up, down)
         # `down` knows its experts ahead of the wait. With more stages or fewer, its blocks spread unevenly.
-        stages = 3 if projections[1].weight_bits == 4 else 4
-        return Schedule("own", gate_up, gate_up._replace(stages=stages, prefetch=32))
+        return Schedule("own", gate_up, gate_up._replace(prefetch=32), late=bits > 4)
     # A job holds twice an expert's average, so that few experts are read twice.
     wanted = next_power_of_2(cdiv(2 * row_class(tokens) * slots, experts))
     largest = 64 if any(p.scale_span or p.paired for p in projections) else 128
-    return Schedule("table", *_tilings(min(max(wanted, MIN_COLUMNS), largest), projections))
+    return Schedule("table", *_tilings(min(max(wanted, MIN_COLUMNS), largest), bits))

@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from samebits.kernels.linear import LinearArgs, LinearConfig, fold_kernel, linear_kernel
 from samebits.kernels.linear_tiles import MX_BLOCK
 from samebits.kernels.rows import GROUP
-from samebits.ops import linear_rule
+from samebits.ops import linear_choice, linear_rule
 from samebits.ops.checks import Meta
 from samebits.ops.launch import LATENCY_REGISTERS, Launch, Target, allocate, cdiv
 from samebits.ops.linear_rule import Problem, Schedule
@@ -169,8 +169,8 @@ def config_of(
         n=p.n,
         k=p.k,
         columns=m.out.shape[-1],
-        segments=schedule.segments,
-        segment=linear_rule.segment_length(p.k, schedule.segments),
+        segments=p.segments,
+        segment=p.segment,
         packing=2 if o.format == "mxfp4" else 1,
         weight_scaling=weight_scaling,
         scale_block=scale_block,
@@ -185,10 +185,12 @@ def config_of(
         block_n=schedule.block_n,
         block_m=schedule.block_m,
         block_k=schedule.block_k,
+        unroll=schedule.unroll,
         threads=32 * schedule.warps,
         stages=schedule.stages,
         k_major=p.k_major,
         paired=p.paired,
+        in_words=m.weight.strides[1] == 1 and not (m.weight.strides[0] | m.weight.misalignment) % 2,
         tokens_as_rows=tokens_as_rows,
         pdl=target.overlaps(o.pdl),
         early=o.pdl == "early",
@@ -209,7 +211,7 @@ def plan_launches(
     p = p._replace(
         early=o.pdl == "early", tma=target.arch >= 90 and not p.paired and _fits_tma(m, strides, o)
     )
-    schedule = o.schedule or linear_rule.choose(p, target)
+    schedule = o.schedule or linear_choice.choose(p, target)
     if p.prologue and schedule.split != "resident":
         return None
     config = config_of(m, o, p, schedule, quantize, x_scaling, target)

@@ -1,0 +1,43 @@
+"""Whatever the table holds, the schedules that come of it are sound."""
+
+from itertools import pairwise
+
+import pytest
+
+from samebits.ops import linear_choice
+from samebits.ops.launch import Target, cdiv
+from samebits.ops.linear_rule import MIN_COLUMNS, MIN_HEIGHT, ROW_CLASSES, UNSTACKED, Problem
+from tests.support.offline import SHARED_BYTES
+
+H200 = Target(90, 132, SHARED_BYTES[90])
+
+
+@pytest.mark.parametrize("k", [32, 576, 4096, 14336])
+@pytest.mark.parametrize("n", [1, 896, 2048, 4096, 6144, 7168, 10240, 128256])
+@pytest.mark.parametrize("form", [(16, 16), (8, 8), (8, 16), (4, 16)])
+def test_the_rows_layout_and_card_leave_the_segments_and_the_instruction_alone(form, n, k):
+    segments = Problem(1, n, k).segments
+    for rows in (1, 2, 3, 8, 9, 17, 33, 65, 129, 257, 513, 1025, 100_000):
+        for gated, k_major, sms in ((False, True, 132), (True, False, 114)):
+            p = Problem(rows, n, k, *form, gated, k_major)
+            s = linear_choice.choose(p, H200._replace(sms=sms))
+            stack = 1 if s.split in UNSTACKED else segments
+            assert p.segments == segments
+            assert stack * s.block_n >= MIN_HEIGHT and stack * s.block_m >= MIN_COLUMNS
+            assert s.block_k == 128 or form in ((16, 16), (8, 16))
+            assert cdiv(k if s.split == "serial" else p.segment, s.block_k) % s.unroll == 0
+
+
+@pytest.mark.parametrize("n", [576, 3072, 4608, 37888])
+def test_the_rows_of_a_class_share_a_schedule(n):
+    for fewer, most in pairwise(ROW_CLASSES):
+        first, last = (linear_choice.choose(Problem(rows, n, 3584), H200) for rows in (fewer + 1, most))
+        assert first == last
+
+
+def test_a_spread_stores_few_sums_however_many_the_rows():
+    for rows in (256, 4096, 100_000):
+        for n in (64, 896, 4096):
+            p = Problem(rows, n, 16384)
+            if linear_choice.choose(p, H200).split == "spread":
+                assert 4 * p.segments * rows * n < 100e6
