@@ -17,17 +17,18 @@ def test_no_variant_is_new_after_start_up(tmp_path, drafter):
     """No kernel runs, so every token is 0 and every draft is right."""
     model = load(save_model(tmp_path, max_position_embeddings=4096), CPU)
     speculate = {"none": False, "lookup": "auto", "model": model}[drafter]
-    llm = sb.LLM(model, speculate=speculate, max_batch=20, cache_tokens=1 << 15)
+    llm = sb.LLM(model, speculate=speculate, max_batch=32, cache_tokens=1 << 15)
     if speculate:
         llm.engine.scheduler.pace = llm.engine.scheduler.pace.free()
     with listing_variants(90) as variants:
         with llm.engine.loop.paused():
             llm.engine.runner.warm_up()
         warmed = set(variants)
-        for count in (1, 2, 3, 7, 16, 17, 20):
+        for count in (1, 2, 3, 7, 16, 17, 20, 32):
             llm.generate(random_prompts(count, VOCABULARY, 300), mixed_params(count, 20))
             ranked = sb.SamplingParams(max_tokens=9, n=count, top_logprobs=3, prompt_logprobs=True)
             llm.generate([[1] * count], ranked)
-        llm.generate([[2] * 2100], sb.SamplingParams(max_tokens=20))
+        for others in (0, 31):
+            llm.generate([[2] * 2100, *[[3]] * others], sb.SamplingParams(max_tokens=20))
     assert warmed and variants == warmed
     assert (llm.stats().accepted_tokens > 0) == bool(speculate)

@@ -11,6 +11,7 @@ import pytest
 import samebits as sb
 from samebits.checkpoint import load
 from samebits.engine.pacing import Form, Pacing
+from samebits.ops.attention_rule import SHORT_CONTEXT
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import VOCABULARY, assert_idle, save_model, tiny_llm
 from tests.support.moe_checkpoints import save_mixture
@@ -55,6 +56,13 @@ def make(folder, device):
         return llm
 
     return make
+
+
+def test_in_a_full_batch_that_outgrows_a_short_context(tmp_path, device):
+    llm = tiny_llm(save_model(tmp_path, max_position_embeddings=4096), device, prefix_cache=False)
+    prompts = [random.Random(1).choices(range(VOCABULARY), k=SHORT_CONTEXT - 4), *[PROMPT[:5]] * 31]
+    params = sb.SamplingParams(max_tokens=9, temperature=1.0, seed=2)
+    assert llm.generate(prompts, params)[:2] == [llm.generate([prompt], params)[0] for prompt in prompts[:2]]
 
 
 def test_under_200_concurrent_mixed_requests(make, alone):

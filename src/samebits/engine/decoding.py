@@ -11,6 +11,7 @@ from samebits.engine.pacing import MAX_TOKENS, Form
 from samebits.engine.rows import Rows
 from samebits.models.decoder import Batch, Decoder
 from samebits.ops import drafts
+from samebits.ops.attention_rule import SHORT_CONTEXT
 
 
 class Decoding:
@@ -37,7 +38,8 @@ class Decoding:
         if shape.form.drafts:
             self._speculate(rows, shape.form, brief)
             return
-        batch, tokens = rows.lengthen(), rows.field("token")
+        batch = rows.lengthen()._replace(max_seq_len=SHORT_CONTEXT if shape.short else None)
+        tokens = rows.field("token")
         logits = self._predict(tokens, batch, brief)
         if self._drafter:
             self._drafter.learn(tokens, batch, None, logits)

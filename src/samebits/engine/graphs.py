@@ -6,14 +6,22 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from samebits.engine.pacing import MAX_TOKENS, PLAIN, Form
+from samebits.ops.attention_rule import SHORT_CONTEXT
 
 Key = TypeVar("Key")
 TIMINGS = 3
+# From this size, attention is faster for knowing that no sequence is long enough to hold up the rest.
+SHORT_BATCH = 32
 
 
 class Shape(NamedTuple):
     size: int  # in sequences
     form: Form
+    short: bool = False  # no sequence is longer than SHORT_CONTEXT
+
+
+def shape_of(size: int, form: Form, longest: int) -> Shape:
+    return Shape(size, form, form == PLAIN and size >= SHORT_BATCH and longest <= SHORT_CONTEXT)
 
 
 def batch_sizes(max_batch: int) -> list[int]:
@@ -26,6 +34,7 @@ def step_shapes(max_batch: int, forms: Iterable[Form]) -> list[Shape]:
     """Largest first."""
     sizes = batch_sizes(max_batch)
     shapes = [Shape(size, PLAIN) for size in sizes]
+    shapes += [Shape(size, PLAIN, short=True) for size in sizes if size >= SHORT_BATCH]
     shapes += [Shape(size, form) for form in forms for size in sizes if size * form.nodes <= MAX_TOKENS]
     return sorted(shapes, key=lambda shape: -shape.size * shape.form.nodes)
 

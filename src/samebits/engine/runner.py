@@ -101,24 +101,24 @@ class Runner:
         if requests != self._seated:
             self._seat(requests)
         self._rows.map_new_pages(requests)
-        shape = Shape(self._size(len(requests)), form)
+        shape = graphs.shape_of(self._size(len(requests)), form, max(request.sent for request in requests))
         if self._graphs:
             self._graphs[shape].replay()
         else:
             self._decoding.advance(shape)
-        return _sampled(requests, self._decoding.outcomes(*shape), self._decoding.logits, form)
+        return _sampled(requests, self._decoding.outcomes(shape.size, form), self._decoding.logits, form)
 
     def costs(self) -> pacing.Costs:
         """What steps cost at each size that can have drafts. This overwrites the first page."""
         assert self._drafter is not None
         sizes = sorted({shape.size for shape in self._shapes if shape.form.drafts})
-        shapes = sorted(shape for shape in self._shapes if shape.size in sizes)
+        shapes = sorted(shape for shape in self._shapes if shape.size in sizes and not shape.short)
         if self._graphs:
             costs = self._time(shapes)
         else:
             token_cost = MIXTURE_COST if self.decoder.spec.mixture else DENSE_COST
             token_cost = token_cost if self.device.type == "cuda" else CPU_COST
-            costs = {shape: pacing.estimate(*shape, token_cost, self._drafter.cost) for shape in shapes}
+            costs = {s: pacing.estimate(s.size, s.form, token_cost, self._drafter.cost) for s in shapes}
         return {size: {s.form: costs[s] for s in shapes if s.size == size} for size in sizes}
 
     def _time(self, shapes: list[Shape]) -> dict[Shape, float]:
