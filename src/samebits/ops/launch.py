@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -26,6 +27,8 @@ COMPILE_THREADS = min(os.cpu_count() or 1, 16)
 # `torch.cuda.current_device` without its wrappers. A build of torch for the CPU has none.
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 _RUNTIME = triton.knobs.runtime
+# Triton's launchers are extension modules of one name, and two threads that load them can get each other's.
+_LOADING = threading.Lock()
 
 
 class Target(NamedTuple):
@@ -101,9 +104,9 @@ def compile_ahead(device: torch.device, threads: int = COMPILE_THREADS) -> Itera
     They are compiled side by side, and are loaded on `device` by the end of the block.
     """
 
-    def load(kernel: Any) -> None:
-        with torch.cuda.device(device):
-            kernel[1, 1, 1]
+    def build_launcher(kernel: Any) -> None:
+        """Only to have it on disk, since that takes a C compiler."""
+        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
     requested: list[Any] = []
     token = _requested.set(requested)
@@ -113,7 +116,11 @@ def compile_ahead(device: torch.device, threads: int = COMPILE_THREADS) -> Itera
                 yield
         finally:
             _requested.reset(token)
-        list(pool.map(load, {k.result() if isinstance(k, triton.FutureKernel) else k for k in requested}))
+        kernels = {k.result() if isinstance(k, triton.FutureKernel) else k for k in requested}
+        with _LOADING, torch.cuda.device(device):
+            list(pool.map(build_launcher, kernels))
+            for kernel in kernels:
+                kernel[1, 1, 1]
 
 
 class Launch:
@@ -176,7 +183,8 @@ class Launch:
             elif (requested := _requested.get()) is not None:
                 requested.append(self.kernel.warmup(*args, grid=self.grid, **self.options))
             else:
-                self._compiled = kernel = self.kernel[self.grid](*args, **self.options)
+                with _LOADING:
+                    self._compiled = kernel = self.kernel[self.grid](*args, **self.options)
                 stream_of = triton.runtime.driver.active.get_current_stream
                 loaded = (kernel.function, kernel.packed_metadata)
                 self._direct = (kernel.run, stream_of, self.grid, *loaded, _bare(self.constants))
