@@ -88,6 +88,15 @@ def test_unpacked_mxfp4_weights_stay_in_registers():
     assert "LDSM" not in code[code.index("HGMMA") : code.rindex("HGMMA")]
 
 
+@pytest.mark.parametrize("tree", [False, True])
+@pytest.mark.parametrize("queries", [2, 4, 8])
+def test_attention_with_a_block_for_each_lane_is_not_miscompiled(queries, tree):
+    call = Scene(Features(heads=(8, 2), d=128, dv=128, queries=queries, tree=tree), [300], "cpu").arguments()
+    with compiling_for(90) as kernels:
+        sb.attention(**call)
+    assert not any(stray_descriptors(kernel) for kernel in kernels)
+
+
 def decode_kernels(sequences, kv_heads, capacity):
     q, cache = torch.empty(sequences, 8, 128).bfloat16(), torch.empty(1, 32, kv_heads, 128).bfloat16()
     table = torch.zeros(sequences, capacity // 32, dtype=torch.int32)

@@ -152,7 +152,8 @@ def _by_lane(p: Problem, step: Pass, resumes: bool) -> Pass:
     """If every lane has its own block, a pass that resumes, or has one tile a lane, needs less code."""
     if step.splits < count_slots(p) or p.wide:
         return step
-    if p.capacity <= step.splits * TILE.value and step.keys_as_rows:
+    # With one stage, a taller tile's two dots could read one buffer: see `_height`.
+    if p.capacity <= step.splits * TILE.value and step.block_m == 8:
         return step._replace(one_lane=True, stages=1)
     return step._replace(one_lane=resumes)
 
