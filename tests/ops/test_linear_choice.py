@@ -35,6 +35,14 @@ def test_the_rows_of_a_class_share_a_schedule(n):
         assert first == last
 
 
+def test_the_copy_engine_never_gets_a_tile_with_more_rows_than_x():
+    schedules = {
+        rows: linear_choice.choose(Problem(rows, 4096, 4096, tma=True), H200) for rows in range(1, 600)
+    }
+    assert all(rows >= s.block_m for rows, s in schedules.items() if s.tma)
+    assert schedules[599].tma
+
+
 def test_a_spread_stores_few_sums_however_many_the_rows():
     for rows in (256, 4096, 100_000):
         for n in (64, 896, 4096):

@@ -1,5 +1,6 @@
 """Every kind of schedule that the tuner may pick, whether or not the table picks it today."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -23,6 +24,14 @@ TILINGS = [
 ]
 
 
+@contextlib.contextmanager
+def tiled(tiling):
+    forget_plans()
+    with mock.patch.object(linear_choice, "choose", lambda p, target: linear_rule.fit(tiling, p, target)):
+        yield
+    forget_plans()
+
+
 @pytest.mark.parametrize(
     ("form", "x_scale", "transposed", "gated"),
     [
@@ -40,7 +49,7 @@ def test_tilings_agree(device, on_kernels, form, x_scale, transposed, gated):
     if not on_kernels:
         pytest.skip("the CPU back end has one schedule")
     n, k = 384, 736
-    x, bias = torch.randn(70, k, device=device).bfloat16(), torch.randn(n, device=device)
+    x, bias = torch.randn(140, k, device=device).bfloat16(), torch.randn(n, device=device)
     weight, real = random_weight(form, n, k, device)
     weight = transposed_storage(weight) if transposed else weight
     want = (dequantized(*sb.quantize(x, x_scale)) if x_scale else x.double()) @ real.T + bias
@@ -48,11 +57,16 @@ def test_tilings_agree(device, on_kernels, form, x_scale, transposed, gated):
     options = {"x_scale": x_scale, "activation": "swiglu" if gated else None, "out_dtype": torch.float32}
     usual = sb.linear(x, weight, bias, **options)
     for tiling in TILINGS:
-        forget_plans()
-        with mock.patch.object(
-            linear_choice, "choose", lambda p, target, t=tiling: linear_rule.fit(t, p, target)
-        ):
+        with tiled(tiling):
             got = sb.linear(x, weight, bias, **options)
-        forget_plans()
         assert_near(got, want, 1e-3)
         assert_same_bits(got, usual, str(tiling))
+
+
+@pytest.mark.parametrize("split", ["serial", "spread"])
+def test_a_row_that_two_tiles_overlap_gets_its_residual_once(device, split):
+    x, residual = torch.randn(70, 512, device=device).bfloat16(), torch.randn(70, 64, device=device)
+    weight, real = random_weight("plain", 64, 512, device)
+    want = x.double() @ real.T + residual
+    with tiled(Tiling(split, 64, 64, 128, 4, 3, 0, True)):
+        assert_near(sb.linear(x, weight, residual=residual, out=residual), want, 1e-5)

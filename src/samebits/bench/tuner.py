@@ -66,7 +66,7 @@ def _tilings_for_few(p: Problem) -> Iterator[Tiling]:
         for (depth, stages), prefetch in product(depths, (16, 32, 64) if fewest else (32,)):
             yield Tiling("stacked", MIN_HEIGHT, p.rows, depth, 4, stages, prefetch)
     if p.segments > 1:
-        for split, (depth, stages) in product(UNSTACKED, [(128, 4), (256, 4), (256, 5), (512, 4)]):
+        for split, (depth, stages) in product(UNSTACKED, [(128, 4), (256, 4), (256, 5), (256, 7), (512, 4)]):
             yield Tiling(split, MIN_HEIGHT, max(p.rows, MIN_COLUMNS), depth, 4, stages, 32)
 
 

@@ -238,10 +238,14 @@ def linear_kernel(
     weights = weight_lanes(tile, first, stack, c)
     lane = tl.arange(0, stack * c.block_m)
     if not routed:
+        own = first_row
+        if x_tiles is not None:
+            # The copy engine is slow to fill rows that do not exist, so the last two tiles overlap.
+            first_row = tl.minimum(first_row, rows - c.block_m)
         x_row = first_row + lane % c.block_m
         tokens = Lanes(x_row, first + lane // c.block_m * c.segment, x_row < rows)
         m = first_row + tl.arange(0, c.block_m)
-        live = m < rows
+        live = m < rows if x_tiles is None else m >= own
         source = m
     else:
         # gate_up releases only after this wait, so the routing is settled by the time that down starts.

@@ -109,12 +109,12 @@ def fit(t: Tiling, p: Problem, target: Target, late: bool = False) -> Schedule:
     block_m = max(min(t.tokens, next_power_of_2(p.rows)), MIN_COLUMNS // stack)
     height, tokens = stack * block_n, stack * block_m
 
-    columns = _stage_columns(t, p)
+    columns = wanted = _stage_columns(t, p)
     while columns > 128 and (
         (stack < p.segments and p.segment % columns) or _room(p, height, tokens, columns, target) < 2
     ):
         columns //= 2
-    stages = min(t.stages, _room(p, height, tokens, columns, target))
+    stages = min(t.stages * wanted // columns, _room(p, height, tokens, columns, target))
     block_k = _dot_columns(p) or columns
     unroll = columns // block_k
     while cdiv(walk, block_k) % unroll or cdiv(p.segment, block_k) % unroll:
@@ -122,6 +122,6 @@ def fit(t: Tiling, p: Problem, target: Target, late: bool = False) -> Schedule:
     stages = max(min(stages, cdiv(walk, unroll * block_k) + 1), 1)
 
     prefetch = min(t.prefetch * 8192 // (height * p.weight_bits) // 64 * 64, walk)
-    return Schedule(
-        split, block_n, block_m, block_k, unroll, t.warps, stages, prefetch, t.tma and p.tma, late
-    )
+    # The copy engine is slow to fill rows that do not exist.
+    tma = t.tma and p.tma and p.rows >= block_m
+    return Schedule(split, block_n, block_m, block_k, unroll, t.warps, stages, prefetch, tma, late)
