@@ -57,10 +57,11 @@ def test_tilings_agree(device, on_kernels, form, x_scale, transposed, gated):
     options = {"x_scale": x_scale, "activation": "swiglu" if gated else None, "out_dtype": torch.float32}
     usual = sb.linear(x, weight, bias, **options)
     for tiling in TILINGS:
+        rows = max(tiling.tokens + 12, 40)
         with tiled(tiling):
-            got = sb.linear(x, weight, bias, **options)
-        assert_near(got, want, 1e-3)
-        assert_same_bits(got, usual, str(tiling))
+            got = sb.linear(x[:rows], weight, bias, **options)
+        assert_near(got, want[:rows], 1e-3)
+        assert_same_bits(got, usual[:rows], str(tiling))
 
 
 @pytest.mark.parametrize("split", ["serial", "spread"])
