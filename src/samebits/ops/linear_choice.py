@@ -8,6 +8,7 @@ table has the costs of each tile, and the least estimate wins.
 import functools
 import json
 import math
+import operator
 from collections.abc import Iterator
 from importlib import resources
 from typing import Any
@@ -60,6 +61,8 @@ SUMS_A_WARP = 2048
 # Spreading stores every block's sums. Past this many blocks an SM it cannot pay, and would take much memory.
 SPREAD_LOAD = 4.5
 PREFETCHING_ROWS = 256
+# A tile with more tokens than x has rows cannot use TMA, and takes this much longer, by the bits of x.
+WITHOUT_TMA = {16: 1.05, 8: 1.25}
 
 
 @functools.cache
@@ -119,12 +122,13 @@ def tilings_for_many(p: Problem, target: Target) -> Iterator[Tiling]:
 
 
 def _cheapest(p: Problem, target: Target) -> Tiling:
-    def estimate(t: Tiling) -> float:
-        return sum(
-            cost * work for cost, work in zip(table()[tile_key(t, p)], work_of(t, p, target), strict=True)
-        )
+    full = p._replace(rows=row_class(p.rows))
 
-    return min((t for t in tilings_for_many(p, target) if tile_key(t, p) in table()), key=estimate)
+    def estimate(t: Tiling) -> float:
+        time = sum(map(operator.mul, table()[tile_key(t, p)], work_of(t, full, target)))
+        return time * WITHOUT_TMA[p.x_bits] if t.tma and p.tma and t.tokens > p.rows else time
+
+    return min((t for t in tilings_for_many(full, target) if tile_key(t, p) in table()), key=estimate)
 
 
 def _resides(p: Problem, target: Target) -> bool:
@@ -144,7 +148,7 @@ def choose(p: Problem, target: Target) -> Schedule:
     if _resides(p, target):
         tiling = RESIDENT
     elif p.rows > FEW_ROWS:
-        tiling = _cheapest(p._replace(rows=row_class(p.rows)), target)
+        tiling = _cheapest(p, target)
     else:
         key = class_key(p)
         tiling = Tiling(*(table().get(key) or table()[key.removesuffix(" short")]))
