@@ -276,10 +276,10 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
                 # With top at -inf, the next tile multiplies the old mass and acc by zero.
                 state = (tl.full([c.block_m], float("-inf"), tl.float32), state[1], state[2])
     if c.one_lane:
-        store_state(home, _marked(state, broken), rows.live, c)
         if c.resumes:
-            # The next kernel counts on the earlier pass having ended when this one has.
+            # An earlier pass stores an empty state here if other rows of its tile have keys in the lane.
             pdl.wait(c)
+        store_state(home, _marked(state, broken), rows.live, c)
     elif not c.stores:
         ending = load_ending(p, s, rows.head, rows.live, c)
         finish(p, s, total, ending, rows.token, rows.head, rows.live, rows.broken, c)
