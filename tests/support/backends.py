@@ -1,4 +1,4 @@
-"""Send ops on CPU tensors to the kernels, in place of the plain-torch back end."""
+"""Send ops on CPU tensors to the kernels, in place of the CPU back end."""
 
 import contextlib
 import sys

@@ -117,10 +117,11 @@ def compile_ahead(device: torch.device, threads: int = COMPILE_THREADS) -> Itera
         finally:
             _requested.reset(token)
         kernels = {k.result() if isinstance(k, triton.FutureKernel) else k for k in requested}
-        with _LOADING, torch.cuda.device(device):
+        with _LOADING:
             list(pool.map(build_launcher, kernels))
             for kernel in kernels:
-                kernel[1, 1, 1]
+                with torch.cuda.device(device):
+                    kernel[1, 1, 1]
 
 
 class Launch:
