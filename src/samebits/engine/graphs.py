@@ -34,7 +34,7 @@ def step_shapes(max_batch: int, forms: Iterable[Form]) -> list[Shape]:
     """Largest first."""
     sizes = batch_sizes(max_batch)
     shapes = [Shape(size, PLAIN) for size in sizes]
-    shapes += [Shape(size, PLAIN, short=True) for size in sizes if size >= SHORT_BATCH]
+    shapes += [shape for size in sizes if (shape := shape_of(size, PLAIN, 0)).short]
     shapes += [Shape(size, form) for form in forms for size in sizes if size * form.nodes <= MAX_TOKENS]
     return sorted(shapes, key=lambda shape: -shape.size * shape.form.nodes)
 
