@@ -3,21 +3,22 @@
 import os
 import queue
 import secrets
-from collections.abc import Collection, Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from collections.abc import Collection, Generator, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import torch
 
 from samebits.engine.beams import MAX_WIDTH, Beam, Search
 from samebits.engine.drafters import Drafting
-from samebits.engine.engine import Engine, Stats
+from samebits.engine.engine import CLOSED, Engine, Stats
 from samebits.engine.job import Job, OnUpdate
-from samebits.engine.request import Completion, Request, SamplingParams, Update
+from samebits.engine.request import NOT_FINITE, Completion, Request, SamplingParams, Update
 from samebits.engine.text import Text
 from samebits.models.cache import KV_DTYPES
 from samebits.numerics import fingerprint
 from samebits.ops.checks import need_choice
 from samebits.ops.launch import pick_device
+from samebits.progress import progress_bar
 from samebits.prompts import Codec, Conversation, Prompt, listed
 from samebits.settings import check_flag, check_size
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 Model: TypeAlias = "str | os.PathLike[str] | Checkpoint"
 Params = SamplingParams | Sequence[SamplingParams] | None
+PROGRESS_SECONDS = 0.1
 
 
 def _drafting(speculate: Model, model: "Checkpoint") -> Drafting:
@@ -56,7 +58,7 @@ class LLM:
         self,
         model: Model,
         device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
+        dtype: torch.dtype | str | None = None,
         kv_dtype: str | None = None,
         quantize: str | None = None,
         speculate: "Literal[False] | Model" = False,
@@ -65,6 +67,8 @@ class LLM:
         cache_tokens: int | None = None,
         graphs: bool = True,
         prefix_cache: bool = True,
+        revision: str | None = None,
+        date: str = "2026-01-01",
     ) -> None:
         # This imports transformers, which a user of the ops alone does not need.
         from samebits import checkpoint
@@ -78,35 +82,60 @@ class LLM:
         if speculate is not False and not isinstance(speculate, str | os.PathLike | checkpoint.Checkpoint):
             raise ValueError(f'speculate is {speculate!r}; it must be False, "auto" or a draft model')
         if isinstance(model, checkpoint.Checkpoint):
-            if device or dtype or quantize:
-                raise ValueError("model is already loaded; device, dtype and quantize apply only as it loads")
+            if device or dtype or quantize or revision:
+                raise ValueError(
+                    "model is already loaded; device, dtype, quantize and revision apply only as it loads"
+                )
             device = model.weights.embedding.device
         self.device = pick_device(device)
         # This refuses a device that the kernels cannot use, before any weights load.
         self.fingerprint = fingerprint(self.device)
         if not isinstance(model, checkpoint.Checkpoint):
-            model = checkpoint.load(model, self.device, dtype, quantize)
+            model = checkpoint.load(model, self.device, dtype, quantize, revision=revision)
+        if model.state.refusal:
+            raise RuntimeError(model.state.refusal)
+        model.state.users.add(self)
         self.tokenizer: Any = model.tokenizer
         self.spec, self._checkpoint, self._prefix_cache = model.spec, model, prefix_cache
+        self.sampling_defaults = dict(model.sampling_defaults)
+        self._state, self._stop_tokens = model.state, model.stop_tokens
         stored = KV_DTYPES[kv_dtype] if kv_dtype else model.weights.embedding.dtype
         drafting = None if speculate is False else _drafting(speculate, model)
         self.engine = Engine(model.spec, model.weights, max_batch, cache_tokens, graphs, stored, drafting)
         self._codec = Codec(self.tokenizer, self.spec.vocabulary, self.context)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @property
+    def revision(self) -> str | None:
+        """The Hub commit of the weights. It is None for a folder's, and after `update_weights`."""
+        return self._state.revision
 
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its continuation can have: the model's limit, or the cache's."""
         return self.engine.context
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = False
+    ) -> list[Completion]:
         """Continue each prompt, a string or a list of token ids, under one `params` or one for each.
 
-        Returns the `n` samples of the first prompt, then those of the next.
+        Returns the `n` samples of the first prompt, then those of the next. `progress` shows a bar.
         """
-        return self._run("prompts", prompts, params)
+        return self._run("prompts", prompts, params, progress)
 
     def chat(
-        self, conversations: Conversation | Sequence[Conversation], params: Params = None, **template: Any
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        progress: bool = False,
+        **template: Any,
     ) -> list[Completion]:
         """Answer each list of {"role", "content"} messages. Other keywords go to the chat template."""
         batch: Any = (
@@ -115,6 +144,7 @@ class LLM:
         return self.generate(
             [self._codec.chat_ids(f"conversations[{i}]", each, template) for i, each in enumerate(batch)],
             params,
+            progress=progress,
         )
 
     def chat_prompt(self, messages: Conversation, **template: Any) -> list[int]:
@@ -122,7 +152,11 @@ class LLM:
         return self._codec.chat_ids("messages", messages, template)
 
     def score(
-        self, token_id_lists: Prompt | Sequence[Prompt], *, temperature: float | None = None
+        self,
+        token_id_lists: Prompt | Sequence[Prompt],
+        *,
+        temperature: float | None = None,
+        progress: bool = False,
     ) -> list[list[float]]:
         """For each list, the log-probability of every token after the first, as `generate` reports it.
 
@@ -131,35 +165,57 @@ class LLM:
         params = SamplingParams(
             max_tokens=0, prompt_logprobs=True, temperature=temperature or 0, tempered=True
         )
-        return [done.prompt_logprobs for done in self._run("token_id_lists", token_id_lists, params)]
+        scored = self._run("token_id_lists", token_id_lists, params, progress)
+        for index, done in enumerate(scored):
+            if done.finish_reason == "error":
+                raise FloatingPointError(f"token_id_lists[{index}]: {NOT_FINITE}")
+            if done.finish_reason == "cancelled":
+                raise RuntimeError(CLOSED)
+        return [done.prompt_logprobs for done in scored]
 
     def submit(
-        self, prompt: Prompt, params: SamplingParams | None = None, on_update: OnUpdate | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        on_update: OnUpdate | None = None,
+        *,
+        cache_scope: Hashable = None,
     ) -> Job:
-        """Start a prompt and return at once. The engine's thread calls `on_update`, which must not block."""
+        """Start a prompt and return at once. The engine's thread calls `on_update`, which must not block.
+
+        Cached pages are shared only between requests with an equal `cache_scope`.
+        """
         if on_update is not None and not callable(on_update):
             raise TypeError(f"on_update is a {type(on_update).__name__}; it must be a function")
-        return self.engine.loop.submit(
-            self._requests("prompt", prompt, params, on_update is not None), on_update
+        try:
+            hash(cache_scope)
+        except TypeError:
+            raise TypeError(f"cache_scope is {cache_scope!r}; it must be hashable") from None
+        loop = self.engine.loop
+        loop.need_runner()
+        job = Job(
+            loop, self._requests("prompt", prompt, params, on_update is not None, cache_scope), on_update
         )
+        job.outlives_main = on_update is not None
+        with loop.started(job, wait=False):
+            return job
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Update, None, None]:
         """The updates of one prompt's samples. Work starts at the first `next`, and closing cancels it."""
         requests = self._requests("prompt", prompt, params, streamed=True)
 
         def updates() -> Generator[Update, None, None]:
-            self.engine.loop.check_can_wait()
+            loop = self.engine.loop
             arrived: queue.SimpleQueue[Update] = queue.SimpleQueue()
-            job, left = self.engine.loop.submit(requests, arrived.put), len(requests)
-            try:
+            job, left = Job(loop, requests, arrived.put), len(requests)
+            with loop.started(job, wait=False):
                 while left:
+                    loop.worker.check_can_wait()
                     update = arrived.get()
                     if job.error is not None:
                         raise job.error
                     left -= update.completion is not None
                     yield update
-            finally:
-                job.cancel()
 
         return updates()
 
@@ -179,9 +235,11 @@ class LLM:
             raise ValueError(f"length_penalty is {length_penalty!r}; it must be a number from -16 to 16")
         params = SamplingParams(max_tokens=max_tokens, stop_token_ids=stop_token_ids, ignore_eos=ignore_eos)
         (request,) = self._requests("prompt", prompt, params)
-        search = Search(request.prompt, width, request.budget, length_penalty, request.stops)
-        with self.engine.loop.paused(), self.engine.loop.on_stream():
-            paths = search.run(self.engine.runner, self.engine.scheduler.pool)
+        engine = self.engine
+        search = Search(
+            request.prompt, width, request.budget, length_penalty, request.stops, engine.loop.check_cancelled
+        )
+        paths = engine.call(lambda: search.run(engine.runner, engine.scheduler.pool))
         beams = []
         for path in paths:
             stopped, text = path.tokens[-1] in request.stops, self._text(request.prompt)
@@ -197,9 +255,18 @@ class LLM:
         """
         from samebits import checkpoint
 
-        with self.engine.loop.paused():
+        given = checkpoint.by_name(named_tensors)
+
+        def update() -> None:
+            if len(self._state.users) > 1:
+                raise RuntimeError("another LLM runs on these weights; close it before updating them")
             self.engine.scheduler.pool.forget()
-            checkpoint.update(self._checkpoint, named_tensors)
+            try:
+                checkpoint.update(self._checkpoint, given)
+            finally:
+                self.engine.loop.refusal = self._state.refusal
+
+        self.engine.call(update)
 
     def stats(self) -> Stats:
         return self.engine.stats()
@@ -212,9 +279,18 @@ class LLM:
         """Undo `release_cache`, with an empty cache of the same size."""
         self.engine.retake_cache()
 
-    def _run(self, name: str, prompts: Any, params: Params) -> list[Completion]:
+    def close(self) -> None:
+        """Cancel every request, and free the weights and the cache. Later requests are refused."""
+
+        def drop_checkpoint() -> None:
+            self._state.users.discard(self)
+            del self._checkpoint
+
+        self.engine.close(drop_checkpoint)
+
+    def _run(self, name: str, prompts: Any, params: Params, progress: bool) -> list[Completion]:
         """Check every prompt before any runs. A caller that is interrupted leaves nothing behind."""
-        self.engine.loop.check_can_wait()
+        check_flag("progress", progress)
         prompts = listed(name, prompts)
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
@@ -224,15 +300,18 @@ class LLM:
         samples = [
             self._requests(f"{name}[{i}]", *pair) for i, pair in enumerate(zip(prompts, each, strict=True))
         ]
-        job = self.engine.loop.submit([request for requests in samples for request in requests])
-        try:
+        job = Job(self.engine.loop, [request for requests in samples for request in requests])
+        with self.engine.loop.started(job):
+            if progress:
+                with progress_bar(total := len(job.requests)) as show:
+                    while not job.wait(PROGRESS_SECONDS):
+                        show(total - len(job.unfinished))
+                    show(total)
             return job.result()
-        except BaseException:
-            job.cancel()
-            job.wait()
-            raise
 
-    def _requests(self, name: str, prompt: Any, params: Any, streamed: bool = False) -> list[Request]:
+    def _requests(
+        self, name: str, prompt: Any, params: Any, streamed: bool = False, cache_scope: Hashable = None
+    ) -> list[Request]:
         """One for each sample."""
         p = SamplingParams() if params is None else params
         if not isinstance(p, SamplingParams):
@@ -242,8 +321,9 @@ class LLM:
         ids = self._codec.token_ids(name, prompt, room=min(p.max_tokens, 1))
         budget = min(p.max_tokens, self.context - len(ids))
         seed = secrets.randbits(53) if p.seed is None else p.seed
-        scope = None if self._prefix_cache else object()
-        stops = frozenset(p.stop_token_ids).union(() if p.ignore_eos else self._checkpoint.stop_tokens)
+        # In a tuple, a caller's scope cannot be taken for the number that names a prefix.
+        scope = (cache_scope,) if self._prefix_cache else object()
+        stops = frozenset(p.stop_token_ids).union(() if p.ignore_eos else self._stop_tokens)
         return [
             Request(ids, p, budget, seed, index, stops, self._text(ids, p.stop, streamed), scope)
             for index in range(p.n)

@@ -7,7 +7,7 @@ from samebits.ops.launch import pick_device, target_of
 from samebits.reference.fixed import compiled
 
 # Raised by any change to the bits of a result.
-NUMERICS_VERSION = 4
+NUMERICS_VERSION = 5
 
 
 def fingerprint(device: torch.device | str | None = None) -> str:

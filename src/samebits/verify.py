@@ -81,18 +81,20 @@ class Verifier:
         self,
         model: str,
         device: str | None = None,
-        dtype: torch.dtype | None = None,
+        dtype: torch.dtype | str | None = None,
         quantize: str | None = None,
         speculate: str | Literal[False] = "auto",
         prefix_cache: bool = True,
         requests: int | None = None,
+        revision: str | None = None,
         **options: Any,
     ) -> None:
         from samebits import checkpoint
 
         chosen = pick_device(device)
         self.fingerprint = fingerprint(chosen)
-        self._checkpoint = checkpoint.load(model, chosen, dtype, quantize)
+        self._checkpoint = checkpoint.load(model, chosen, dtype, quantize, revision=revision)
+        self.revision = self._checkpoint.state.revision
         self._draft = checkpoint.load(speculate, chosen) if speculate and speculate != "auto" else None
         self._speculates, self._prefix_cache, self._on_gpu = (
             bool(speculate),
@@ -129,7 +131,7 @@ class Verifier:
         """The plain engine with those changes. All share the weights, and only one has a cache at a time."""
         if self._current is None or self._current[0] != changes:
             if self._current is not None:
-                self._current[1].release_cache()
+                self._current[1].close()
             self._current = changes, LLM(self._checkpoint, **{**self._plain, **changes})
         return self._current[1]
 

@@ -8,6 +8,7 @@ import torch
 from huggingface_hub import errors
 from huggingface_hub.utils import filter_repo_objects
 
+import samebits as sb
 from samebits.checkpoint import files, load
 from tests.support.asserts import assert_as_accurate
 from tests.support.checkpoints import CPU, edited_json, our_logits, their_logits, tiny_model
@@ -32,7 +33,9 @@ def hub(tmp_path, monkeypatch):
             raise errors.RemoteEntryNotFoundError("404", response=mock.MagicMock())
         shutil.copy(remote / name, snapshot)
 
-    def download_snapshot(repo, allow_patterns, tqdm_class):
+    def download_snapshot(repo, revision, allow_patterns, tqdm_class):
+        if revision not in (None, "v1"):
+            raise errors.RevisionNotFoundError("404", response=mock.MagicMock())
         for name in filter_repo_objects(
             [path.name for path in remote.iterdir()], allow_patterns=allow_patterns
         ):
@@ -51,6 +54,18 @@ def test_only_needed_files_are_downloaded(hub):
         (remote / name).touch()
     load("someone/tiny", CPU)
     assert {path.name for path in snapshot.iterdir()} == needed
+
+
+def test_a_revision_is_pinned_and_its_commit_is_reported_until_the_weights_change(hub):
+    remote, snapshot = hub
+    llm = sb.LLM("someone/tiny", "cpu", revision="v1")
+    assert llm.revision == snapshot.name and sb.LLM(remote, "cpu").revision is None
+    llm.update_weights({"model.norm.weight": torch.ones(llm.spec.hidden)})
+    assert llm.revision is None
+    with pytest.raises(FileNotFoundError, match="no branch, tag or commit 'v2'"):
+        sb.LLM("someone/tiny", "cpu", revision="v2")
+    with pytest.raises(ValueError, match="is a folder and not a Hub id"):
+        sb.LLM(remote, "cpu", revision="v1")
 
 
 def test_a_refused_config_downloads_no_weights(hub):

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 import samebits as sb
-from tests.support.engines import assert_idle, tiny_llm
+from tests.support.engines import assert_idle, paused, tiny_llm
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("tiny model")]
 SHORT = sb.SamplingParams(max_tokens=6, temperature=1.0, seed=1, n=2, top_logprobs=2)
@@ -29,7 +29,7 @@ def test_closing_a_stream_frees_its_pages(llm):
     before, stream = llm.stats().generated_tokens, llm.stream([1], LONG)
     next(stream)
     stream.close()
-    with llm.engine.loop.paused():
+    with paused(llm):
         assert_idle(llm)
     assert llm.stats().generated_tokens - before < 400
 
@@ -47,7 +47,7 @@ def test_cancelling_ends_running_and_waiting_samples(llm):
 
 
 def test_jobs_wait_out_a_pause(llm):
-    with llm.engine.loop.paused():
+    with paused(llm):
         kept, dropped = llm.submit([1, 2], SHORT), llm.submit([1, 2], SHORT)
         dropped.cancel()
         assert not kept.wait(0.05) and llm.stats().waiting == 2
@@ -86,14 +86,19 @@ def test_bad_submissions_are_named(llm):
             llm.submit(*arguments)
 
 
-def test_an_idle_llm_is_freed_without_the_cycle_collector(folder, device):
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_idle_llm_is_freed_without_the_cycle_collector_though_its_job_is_kept(folder, device, fails):
     llm = tiny_llm(folder, device)
+    gc.collect()
     gc.disable()
     try:
-        llm.generate([[1]], SHORT)
-        with llm.engine.loop.paused():
-            runner = weakref.ref(llm.engine.runner)
+        job = llm.submit([1], SHORT, lambda update, llm=llm: 1 / (not fails))
+        assert job.wait() and (job.error is not None) == fails
+        freed, thread = threading.Event(), llm.engine.loop.worker._thread
+        weakref.finalize(llm.engine.runner, freed.set)
         del llm
-        assert runner() is None
+        assert freed.wait(60)
+        thread.join(60)
+        assert not thread.is_alive()
     finally:
         gc.enable()

@@ -21,8 +21,7 @@ def test_no_variant_is_new_after_start_up(tmp_path, drafter):
     if speculate:
         llm.engine.scheduler.pace = llm.engine.scheduler.pace.free()
     with listing_variants(90) as variants:
-        with llm.engine.loop.paused():
-            llm.engine.runner.warm_up()
+        llm.engine.call(llm.engine.runner.warm_up)
         warmed = set(variants)
         for count in (1, 2, 3, 7, 16, 17, 20, 32):
             llm.generate(random_prompts(count, VOCABULARY, 300), mixed_params(count, 20))

@@ -13,7 +13,7 @@ from samebits.checkpoint import load
 from samebits.engine.pacing import Form, Pacing
 from samebits.ops.attention_rule import SHORT_CONTEXT
 from tests.support.checkpoints import save_tiny
-from tests.support.engines import VOCABULARY, assert_idle, save_model, tiny_llm
+from tests.support.engines import VOCABULARY, assert_idle, paused, save_model, tiny_llm
 from tests.support.moe_checkpoints import save_mixture
 from tests.support.prompts import mixed_params, random_prompts
 
@@ -73,7 +73,7 @@ def test_under_200_concurrent_mixed_requests(make, alone):
         replace(p, n=1 + (i % 20 == 0), top_logprobs=i % 9 * (i % 7 == 0), prompt_logprobs=i % 11 == 0)
         for i, p in enumerate(mixed_params(200, 8))
     ]
-    with llm.engine.loop.paused():
+    with paused(llm):
         jobs = [llm.submit(prompt, p) for prompt, p in zip(prompts[:100], others, strict=False)]
         ours = llm.submit(PROMPT, PARAMS)
         jobs += [llm.submit(prompt, p) for prompt, p in zip(prompts[100:], others[100:], strict=True)]

@@ -1,5 +1,8 @@
 """The tiny model of the engine's tests. One geometry and one `max_batch`, so that a GPU compiles once."""
 
+import contextlib
+import threading
+
 import samebits as sb
 from samebits.engine import pacing
 from tests.support.checkpoints import TINY, save_tiny
@@ -24,6 +27,20 @@ def paced(context):
         )
         costs[size] = {form: pacing.estimate(size, form, 0.003, 0) for form in forms}
     return pacing.Pacing(context, costs)
+
+
+@contextlib.contextmanager
+def paused(llm):
+    """Inside, every job submitted before has ended, and later ones wait."""
+    held, released = threading.Event(), threading.Event()
+    thread = threading.Thread(target=llm.engine.call, args=[lambda: (held.set(), released.wait())])
+    thread.start()
+    try:
+        held.wait()
+        yield
+    finally:
+        released.set()
+        thread.join()
 
 
 def is_idle(llm):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -42,9 +44,11 @@ class _NoBar(tqdm):
         super().__init__(*args, **kwargs | {"disable": True})
 
 
-def _download_all_but_weights(repo: str) -> Path:
+def _download_all_but_weights(repo: str, revision: str | None) -> Path:
     try:
-        return Path(snapshot_download(repo, allow_patterns=_ALL_BUT_WEIGHTS, tqdm_class=_NoBar))
+        return Path(
+            snapshot_download(repo, revision=revision, allow_patterns=_ALL_BUT_WEIGHTS, tqdm_class=_NoBar)
+        )
     except HFValidationError as error:
         raise FileNotFoundError(f"{repo} is not a folder, and does not have the form of a Hub id") from error
     except GatedRepoError as error:
@@ -53,6 +57,8 @@ def _download_all_but_weights(repo: str) -> Path:
         raise FileNotFoundError(
             f"{repo} is not a folder or a model on the Hub; a private model needs `hf auth login`"
         ) from error
+    except RevisionNotFoundError as error:
+        raise FileNotFoundError(f"{repo} has no branch, tag or commit {revision!r}") from error
     except LocalEntryNotFoundError as error:
         reason = " ".join(str(error.__cause__ or error).split())
         raise FileNotFoundError(
@@ -63,16 +69,23 @@ def _download_all_but_weights(repo: str) -> Path:
 class Files:
     """The folder of a checkpoint. From the Hub, the weights arrive only when `shards` asks for them."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(source)
         self.folder = Path(os.path.expanduser(self.name))
         self._on_hub = isinstance(source, str) and not self.folder.exists()
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise ValueError(f"revision is {revision!r}; it must name a branch, tag or commit")
         if self._on_hub:
-            self.folder = _download_all_but_weights(self.name)
+            self.folder = _download_all_but_weights(self.name, revision)
         elif not self.folder.exists():
             raise FileNotFoundError(f"the folder {self.name} does not exist")
         elif not self.folder.is_dir():
             raise NotADirectoryError(f"{self.name} is a file; a model is a folder with a {CONFIG}")
+        # In the Hub's cache, a snapshot's folder is named after its commit.
+        in_cache = self.folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", self.folder.name)
+        self.commit = self.folder.name if self._on_hub or in_cache else None
+        if not self._on_hub and revision not in (None, self.commit):
+            raise ValueError(f"revision is {revision!r}, but {self.name} is a folder and not a Hub id")
         if not self.has(CONFIG):
             raise FileNotFoundError(f"{self.name} has no {CONFIG}")
 
@@ -104,10 +117,11 @@ class Files:
 
     def _fetch(self, name: str, lack: str, progress: bool) -> Path:
         if self._on_hub:
-            # A snapshot's folder is named after its commit, so the weights match the config that was checked.
-            commit = self.folder.name
+            # The weights must be those of the commit whose config was checked.
             with suppress(RemoteEntryNotFoundError):
-                hf_hub_download(self.name, name, revision=commit, tqdm_class=None if progress else _NoBar)
+                hf_hub_download(
+                    self.name, name, revision=self.commit, tqdm_class=None if progress else _NoBar
+                )
         if not self.has(name):
             raise FileNotFoundError(f"{self.name} has {lack}")
         return self.folder / name

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from samebits.checkpoint.assembly import Assembly, embedding_module
 from samebits.checkpoint.config import read_names
 from samebits.checkpoint.files import CONFIG, MODELOPT_CONFIG, Files
+from samebits.checkpoint.generation import read_sampling_defaults
 from samebits.checkpoint.names import Names
 from samebits.checkpoint.projections import QUANTIZE_MODES, Reader
 from samebits.checkpoint.schemes import MXFP4, Scheme, read_schemes
@@ -21,6 +23,8 @@ from samebits.checkpoint.text import read_stop_tokens, read_tokenizer
 from samebits.models.spec import Spec, Weights
 from samebits.operands import HALVES
 from samebits.ops.checks import need_choice
+
+_DTYPE_NAMES = {"auto": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "half": torch.float16}
 
 
 class Recipe(NamedTuple):
@@ -31,6 +35,22 @@ class Recipe(NamedTuple):
     quantize: str | None
 
 
+@dataclasses.dataclass
+class State:
+    """What updates change about a checkpoint, besides its weights."""
+
+    revision: str | None = None  # the Hub commit whose weights these still are
+    unwritten: set[str] = dataclasses.field(default_factory=set)  # modules that a failed update left
+    users: weakref.WeakSet[Any] = dataclasses.field(default_factory=weakref.WeakSet)  # that run on it
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the weights must not be used, if they are partly old and partly new."""
+        if not self.unwritten:
+            return None
+        return f"update_weights failed partway; give it the same tensors again, such as {min(self.unwritten)}"
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
     spec: Spec
@@ -38,23 +58,26 @@ class Checkpoint:
     recipe: Recipe
     stop_tokens: frozenset[int] = frozenset()
     tokenizer: PreTrainedTokenizerBase | None = None
+    sampling_defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
+    state: State = dataclasses.field(default_factory=State)
 
 
 def load(
     source: str | os.PathLike[str],
     device: torch.device,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
     progress: bool = True,
+    revision: str | None = None,
 ) -> Checkpoint:
     """The model in a folder or at a Hub id. Its config is checked before any weights are downloaded.
 
     `dtype` defaults to the checkpoint's if that is 16-bit, else to bfloat16. `quantize` is "fp8" or
     "fp8-weights". Progress is shown only on a terminal.
     """
-    _check_arguments(dtype, quantize)
+    dtype = _checked_dtype(dtype, quantize)
     progress = progress and sys.stderr.isatty()
-    files = Files(source)
+    files = Files(source, revision)
     config = files.json(CONFIG)
     names, schemes = _read_config(config, files.json(MODELOPT_CONFIG), quantize)
     tokenizer = read_tokenizer(files)
@@ -69,7 +92,8 @@ def load(
         weights = Assembly(names, schemes, Reader(tensors, device, dtype, quantize)).weights()
     check_leftovers(names, tensors)
     spec = dataclasses.replace(names.spec, tied=weights.head.weight is weights.embedding)
-    return Checkpoint(spec, weights, Recipe(names, schemes, quantize), stop_tokens, tokenizer)
+    recipe, defaults = Recipe(names, schemes, quantize), read_sampling_defaults(files)
+    return Checkpoint(spec, weights, recipe, stop_tokens, tokenizer, defaults, State(files.commit))
 
 
 def random_checkpoint(
@@ -79,7 +103,7 @@ def random_checkpoint(
     quantize: str | None = None,
 ) -> Checkpoint:
     """A model with the content of a config.json and seeded random weights, for timing."""
-    _check_arguments(dtype, quantize)
+    dtype = _checked_dtype(dtype, quantize)
     names, schemes = _read_config(config, {}, quantize)
     reader = Reader(RandomTensors(device), device, dtype or _half(config), quantize)
     spec, weights = names.spec, Assembly(names, schemes, reader).weights()
@@ -90,9 +114,10 @@ def random_checkpoint(
     return Checkpoint(spec, weights, Recipe(names, schemes, quantize))
 
 
-def _check_arguments(dtype: torch.dtype | None, quantize: str | None) -> None:
-    need_choice("dtype", dtype, (None, *HALVES))
+def _checked_dtype(dtype: torch.dtype | str | None, quantize: str | None) -> torch.dtype | None:
+    need_choice("dtype", dtype, (None, *HALVES, *_DTYPE_NAMES))
     need_choice("quantize", quantize, (None, *QUANTIZE_MODES))
+    return _DTYPE_NAMES[dtype] if isinstance(dtype, str) else dtype
 
 
 def _read_config(

@@ -1,6 +1,7 @@
 """New values for loaded weights, by their Hugging Face names, written where the old ones are."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from samebits.checkpoint.tensors import GivenTensors
 from samebits.models.spec import Layer, Weights
 
 Named = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+# What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to a module's name.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 class _Part(NamedTuple):
@@ -27,7 +30,7 @@ class _Part(NamedTuple):
 
 def update(checkpoint: Checkpoint, named: Named) -> None:
     """Replace some or all of the weights. If any name, shape or dtype is wrong, none is changed."""
-    weights, given = checkpoint.weights, _by_name(named)
+    weights, state, given = checkpoint.weights, checkpoint.state, by_name(named)
     names, schemes, quantize = checkpoint.recipe
     kept = dict(pair for i, layer in enumerate(weights.layers) for pair in _rows(names.layer(i), layer))
     tensors = GivenTensors(given, kept)
@@ -39,12 +42,16 @@ def update(checkpoint: Checkpoint, named: Named) -> None:
         if _form(part.build()) != _form(part.old):
             raise ValueError(f"the tensors of {part.modules[0]} are not quantised as those loaded were")
     check_leftovers(names, tensors)
+    state.unwritten.update(part.modules[0] for part in parts)
     for part in parts:
+        state.revision = None
         for old, new in zip(_leaves(part.old), _leaves(part.build()), strict=True):
             old.copy_(new)
+    state.unwritten.difference_update(part.modules[0] for part in parts)
 
 
-def _by_name(named: Any) -> dict[str, torch.Tensor]:
+def by_name(named: Any) -> dict[str, torch.Tensor]:
+    """The tensors by the names that they have in a checkpoint."""
     wrong = "named_tensors must be a dict of tensors by name, or (name, tensor) pairs"
     given = {}
     if not isinstance(named, Iterable):
@@ -52,7 +59,7 @@ def _by_name(named: Any) -> dict[str, torch.Tensor]:
     for pair in named.items() if isinstance(named, Mapping) else named:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise TypeError(wrong)
-        name, tensor = pair
+        name, tensor = _WRAPPERS.sub("", pair[0]), pair[1]
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
         if name in given:

@@ -1,13 +1,13 @@
 """Beam search. No key is ever copied: a beam writes to pages of its own, and reads its ancestors'."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from samebits.engine.pages import PagePool
-from samebits.engine.request import Request, SamplingParams
+from samebits.engine.request import NOT_FINITE, Request, SamplingParams
 from samebits.engine.rows import Rows
 from samebits.engine.runner import Runner
 from samebits.engine.scoring import RANKED_ROWS, largest, scores
@@ -42,6 +42,7 @@ class Search(NamedTuple):
     budget: int
     length_penalty: float
     stops: frozenset[int]
+    check_cancelled: Callable[[], None]  # raises to end the search
 
     def run(self, runner: Runner, pool: PagePool) -> list[Path]:
         """The best `width` paths that end, best first. Nothing else may be using the runner or the pool."""
@@ -63,6 +64,7 @@ class Search(NamedTuple):
         """As in transformers, a path may end only from among a step's best `width`."""
         live, ended, logits = [Path([], [], 0.0, 0)], [], beams.read_prompt()
         while True:
+            self.check_cancelled()
             paths = list(_extend(live, logits, self.width * (1 + len(self.stops))))
             ended += [path for path in paths[: self.width] if self._ends(path)]
             ended = sorted(ended, key=lambda path: -path.score(self.length_penalty))[: self.width]
@@ -85,7 +87,7 @@ def _extend(live: list[Path], logits: torch.Tensor, count: int) -> Iterator[Path
     # The same two subtractions as in `logprobs`, so these have its bits.
     of_best = scores(logits, best, torch.zeros_like(tops))
     if not of_best.isfinite().all():
-        raise FloatingPointError("the model's logits are not finite, as when float16 overflows")
+        raise FloatingPointError(NOT_FINITE)
     logprobs = logits.sub_(tops[:, None]).add_(of_best[:, None])
     totals = upload([path.total for path in live], logits.device, torch.float32)
     vocabulary, places, sums = logits.shape[1], [], []

@@ -1,6 +1,7 @@
 """The engine's parts put together: a pool of pages, a scheduler, a runner, and the loop that joins them."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -14,6 +15,9 @@ from samebits.models.cache import PAGE_SIZE, page_bytes
 from samebits.models.decoder import Decoder
 from samebits.models.spec import Spec, Weights
 from samebits.ops.launch import cdiv
+
+T = TypeVar("T")
+CLOSED = "this LLM has been closed"
 
 
 class Stats(NamedTuple):
@@ -56,14 +60,24 @@ class Engine:
         self._chunk_tokens = memory.GPU_CHUNK if on_gpu else memory.CPU_CHUNK
         self.scheduler = Scheduler(PagePool(pages, PAGE_SIZE), max_batch, self._chunk_tokens)
         self.loop = Loop(self.scheduler, self.device)
+        self.closed = False
         self.retake_cache()
         if drafting:
-            with self.loop.paused():
-                self.scheduler.pace = pacing.Pacing(self.context, self.runner.costs())
+            self.scheduler.pace = pacing.Pacing(self.context, self.call(self.runner.costs))
 
     @property
     def runner(self) -> Runner:
         return self.loop.need_runner()
+
+    def call(self, function: Callable[[], T]) -> T:
+        """As `Loop.call`, unless the engine has been closed by the time that its turn comes."""
+
+        def checked() -> T:
+            if self.closed:
+                raise RuntimeError(CLOSED)
+            return function()
+
+        return self.loop.call(checked)
 
     def stats(self) -> Stats:
         s = self.scheduler
@@ -71,17 +85,35 @@ class Engine:
         return Stats(len(s.running), waiting, s.pool.pages, s.pool.free, **dict(s.counts))
 
     def release_cache(self) -> None:
-        """The graphs go too, since they hold the cache's addresses."""
-        with self.loop.paused():
-            self.loop.runner = None
-            self.scheduler.pool.forget()
-            if self.device.type == "cuda":
-                torch.cuda.empty_cache()
+        self.call(self._drop_runner)
 
     def retake_cache(self) -> None:
-        with self.loop.paused():
-            if self.loop.runner is None:
-                self.loop.runner = self._new_runner()
+        def retake() -> None:
+            self.loop.runner = self.loop.runner or self._new_runner()
+
+        self.call(retake)
+
+    def close(self, drop_others: Callable[[], None]) -> None:
+        """Cancel every task, and free the memory that is left once the owner has dropped its own share."""
+
+        def free() -> None:
+            if not self.closed:
+                self.closed, self.loop.refusal = True, CLOSED
+                del self._weights, self._drafting
+                drop_others()
+                self._drop_runner()
+
+        self.loop.worker.check_can_wait()
+        for task in self.loop.worker.unfinished():
+            task.cancel()
+        self.loop.call(free)
+
+    def _drop_runner(self) -> None:
+        """The graphs go too, since they hold the cache's addresses."""
+        self.loop.runner = None
+        self.scheduler.pool.forget()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def _new_runner(self) -> Runner:
         pages = self.scheduler.pool.pages
@@ -92,6 +124,5 @@ class Engine:
         )
         if self.loop.stream is not None:
             # Prefills cut their tensors from this one cached block, or each larger one would add its own.
-            with self.loop.stream:
-                torch.empty(memory.prefill_bytes(self._spec), dtype=torch.uint8, device=self.device)
+            torch.empty(memory.prefill_bytes(self._spec), dtype=torch.uint8, device=self.device)
         return runner

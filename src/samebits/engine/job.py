@@ -1,41 +1,33 @@
 """One call's requests, as its caller and the engine's thread see them."""
 
 import logging
-import threading
+import traceback
 from collections.abc import Callable
 
 from samebits.engine.request import Completion, Request, Update
+from samebits.engine.worker import Owner, Task
 
 OnUpdate = Callable[[Update], object]
 
 
-class Job:
+def detached(error: BaseException) -> BaseException:
+    """The error with its traceback as text, since the frames would keep the engine's memory alive."""
+    error.add_note("In the engine's thread:\n" + "".join(traceback.format_exception(error)).rstrip())
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    return error
+
+
+class Job(Task):
     """Work that has been submitted. `cancel`, `wait` and `result` may be called from any thread."""
 
-    def __init__(
-        self, requests: list[Request], on_update: OnUpdate | None, on_cancel: Callable[["Job"], None]
-    ) -> None:
+    def __init__(self, owner: Owner, requests: list[Request], on_update: OnUpdate | None = None) -> None:
+        super().__init__(owner)
         self.requests = requests
-        self.cancelled = False
-        self.error: BaseException | None = None
         # Each unfinished request, and how many of its tokens have been reported.
         self.unfinished = dict.fromkeys(requests, 0)
-        self._on_update, self._on_cancel = on_update, on_cancel
-        self._done = threading.Event()
+        self._on_update = on_update
         for request in requests:
             request.caller = self
-        if not requests:
-            self._done.set()
-
-    def cancel(self) -> None:
-        """End the unfinished samples and free their pages, soon after this returns."""
-        if not self.cancelled:
-            self.cancelled = True
-            self._on_cancel(self)
-
-    def wait(self, timeout: float | None = None) -> bool:
-        """Whether every sample has ended, after waiting up to that many seconds for it."""
-        return self._done.wait(timeout)
 
     def result(self) -> list[Completion]:
         """Wait for every sample. Raises whatever stopped the engine or `on_update` on the way."""
@@ -53,8 +45,10 @@ class Job:
         if request.finish_reason is not None:
             del self.unfinished[request]
             request.caller = None
-            if not self.unfinished:
-                self._done.set()
+
+    def end(self) -> None:
+        self._on_update = None
+        super().end()
 
     def _send(self, request: Request, on_update: OnUpdate) -> None:
         new = slice(self.unfinished[request], None)
@@ -69,6 +63,6 @@ class Job:
         try:
             on_update(update)
         except BaseException as error:  # One caller's fault must not stop the others' requests.
-            logging.getLogger(__name__).exception("on_update failed, so its job is cancelled")
-            self.error, self._on_update = error, None
+            logging.getLogger(__name__).error("on_update failed, so its job is cancelled: %s", repr(error))
+            self.error, self._on_update = detached(error), None
             self.cancel()

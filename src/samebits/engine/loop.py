@@ -1,153 +1,205 @@
-"""The thread that takes jobs to their end, with the host a step ahead of the device."""
+"""What the engine's thread does: it takes jobs to their end, with the host a step ahead of the device."""
 
 import contextlib
 import logging
-import threading
-import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
-from samebits.engine.job import Job, OnUpdate
+from samebits.engine.job import Job, detached
 from samebits.engine.request import Request
 from samebits.engine.runner import Runner
 from samebits.engine.scheduler import Pending, Prefill, Scheduler
+from samebits.engine.worker import Task, Worker
 from samebits.reference.openmp import release_workers
+
+T = TypeVar("T")
+
+
+class _Call(Task):
+    """A function that has the device to itself."""
+
+    def __init__(self, loop: "Loop", function: Callable[[], Any]) -> None:
+        super().__init__(loop)
+        self.function = function
+        self.value: Any = None
 
 
 class Loop:
-    """The thread lives only while there is work. It alone touches the scheduler, except inside `paused`."""
+    """Tasks start in the order of their arrival. Only the engine's thread touches the scheduler or device."""
 
     def __init__(self, scheduler: Scheduler, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.lookahead = int(self.stream is not None)
         self.runner: Runner | None = None  # None while the cache is released
+        self.refusal: str | None = None  # why no job may run, though there may be a runner
         self._scheduler = scheduler
-        self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()  # that the thread has seen
-        self._lock, self._turn = threading.Lock(), threading.Lock()
-        self._inbox: deque[Job] = deque()  # new or newly cancelled
-        self._held: list[Job] | None = None  # submitted during a pause
-        self._thread: threading.Thread | None = None
+        self._queued: deque[Task] = deque()
+        self._jobs: set[Job] = set()  # whose requests are with the scheduler
+        self._call: _Call | None = None
+        self._busy = False
+        self._threads = torch.get_num_threads()
+        self.worker = Worker(self, survives_fork=self.stream is None)
 
     def need_runner(self) -> Runner:
+        if self.refusal:
+            raise RuntimeError(self.refusal)
         if self.runner is None:
             raise RuntimeError("the cache has been released; call retake_cache first")
         return self.runner
 
-    def check_can_wait(self) -> None:
-        if threading.current_thread() is self._thread:
-            raise RuntimeError("on_update cannot wait for the engine, whose thread it runs on")
+    @contextlib.contextmanager
+    def started(self, task: Task, wait: bool = True) -> Iterator[None]:
+        """Post a task. If the block raises, as on Ctrl-C, cancel the task, and `wait` until it has ended."""
+        if wait:
+            self.worker.check_can_wait()
+        try:
+            if self.stream is None and not self._busy:
+                self._threads = torch.get_num_threads()
+                release_workers()
+            self.worker.post(task)
+            yield
+        except BaseException:
+            task.cancel()
+            if wait and not task.done:
+                task.wait()
+            raise
 
-    def submit(self, requests: list[Request], on_update: OnUpdate | None = None) -> Job:
-        self.need_runner()
-        job = Job(requests, on_update, self._notice_cancel)
-        with self._lock:
-            if self._held is None:
-                self._post([job])
-            else:
-                self._held.append(job)
-        return job
+    def call(self, function: Callable[[], T]) -> T:
+        """Run a function on the engine's thread, after every earlier job and before every later one.
+
+        If the caller is interrupted, the function either never starts or runs until it returns or raises.
+        """
+        call = _Call(self, function)
+        with self.started(call):
+            call.wait()
+        if call.error is not None:
+            raise call.error
+        return call.value
+
+    def check_cancelled(self) -> None:
+        """A long function in `call` calls this wherever it can stop."""
+        if self._call and self._call.cancelled:
+            raise InterruptedError("the call was cancelled")
 
     @property
     def unseen(self) -> int:
         """The requests that have not yet reached the scheduler."""
-        with self._lock:
-            jobs = [*self._inbox.copy(), *(self._held or ())]
-        return sum(len(job.requests) for job in jobs if not job.cancelled)
+        jobs = (task for task in self.worker.unfinished() if isinstance(task, Job))
+        return sum(len(job.requests) for job in jobs if not job.started and not job.cancelled)
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Inside, every job submitted before has ended, and later ones wait. The device is the caller's."""
-        self.check_can_wait()
-        with self._turn:
+    def serve(self, first: Task) -> None:
+        self._busy, arrived = True, deque([first])
+        while arrived or self._queued or self._jobs:
             try:
-                with self._lock:
-                    self._held, thread = [], self._thread
-                if thread:
-                    thread.join()
-                self._synchronize()
                 with torch.inference_mode():
-                    yield
-                self._synchronize()
-            finally:
-                with self._lock:
-                    held, self._held = self._held or [], None
-                    self._post(held)
-
-    @contextlib.contextmanager
-    def on_stream(self) -> Iterator[None]:
-        """Inside, this thread is set up to send steps."""
-        # torch gives a new thread its thread count only when asked.
-        torch.get_num_threads()
-        with self.stream or contextlib.nullcontext(), torch.inference_mode():
-            yield
-
-    def _synchronize(self) -> None:
-        if self.stream is not None:
-            torch.cuda.synchronize(self.stream.device)
-
-    def _post(self, jobs: list[Job]) -> None:
-        self._inbox += jobs
-        if jobs and self._thread is None:
-            if self.stream is None:
-                release_workers()
-            thread = threading.Thread(target=self._work, name="samebits engine", daemon=False)
-            thread.start()
-            self._thread = thread
-
-    def _notice_cancel(self, job: Job) -> None:
-        with self._lock:
-            # With no thread, the job has ended or is held, and a held one is looked at when it is posted.
-            if self._thread:
-                self._inbox.append(job)
-
-    def _work(self) -> None:
-        while True:
-            try:
-                with self.on_stream():
-                    self._drain()
+                    self._drain(arrived)
             except BaseException as error:  # It is raised again in the threads that wait for results.
-                self._fail(error)
-            with self._lock:
-                if not self._inbox:
-                    self._thread = None
-                    return
+                self._fail(detached(error))
+        self._busy = False
+        if self.stream is None:
+            release_workers()
 
-    def _drain(self) -> None:
+    def _drain(self, arrived: deque[Task]) -> None:
         in_flight: deque[Pending] = deque()
         while True:
-            self._read_inbox()
+            arrived += self.worker.arrivals()
+            self._receive(arrived)
             if step := self._scheduler.next_step():
                 runner = self.need_runner()
                 in_flight.append(runner.prefill(*step) if isinstance(step, Prefill) else runner.decode(*step))
             elif not in_flight:
-                return
+                if not self._queued:
+                    return
+                self._run_call(self._queued.popleft())
+                continue
             if not step or len(in_flight) > self.lookahead:
                 for result in in_flight.popleft()():
                     self._scheduler.accept(result)
-                    if isinstance(job := result.request.caller, Job):
-                        job.report(result.request)
+                    self._report(result.request)
 
-    def _read_inbox(self) -> None:
-        while self._inbox:
-            job = self._inbox.popleft()
-            self._jobs.add(job)
-            cancelled = job.cancelled
-            for request in list(job.unfinished):
-                if cancelled:
-                    self._scheduler.finish(request, "cancelled")
-                else:
-                    self._scheduler.add(request)
-                job.report(request)
+    def _receive(self, arrived: deque[Task]) -> None:
+        """Each task is new or newly cancelled. Afterwards the queue is empty, or a call is at its head."""
+        while arrived:
+            task = arrived.popleft()
+            if not task.cancelled:
+                self._queued.append(task)
+            elif isinstance(task, Job):
+                self._finish(task, "cancelled")
+            else:
+                task.error = task.error if task.done else InterruptedError("the call was cancelled")
+                task.end()
+        while self._queued and (self._queued[0].done or isinstance(self._queued[0], Job)):
+            if isinstance(job := self._queued.popleft(), Job) and not job.done:
+                self._start(job)
+
+    def _start(self, job: Job) -> None:
+        try:
+            self.need_runner()
+        except RuntimeError as error:
+            job.error = RuntimeError(*error.args)
+            self._finish(job, "error")
+            return
+        self._use_callers_threads()
+        self._jobs.add(job)
+        job.started = True
+        for request in job.requests:
+            self._scheduler.add(request)
+            job.report(request)
+        self._end_if_finished(job)
+
+    def _run_call(self, call: Any) -> None:
+        self._call = call
+        try:
+            self._use_callers_threads()
+            self._synchronize()
+            self.check_cancelled()
+            call.value = call.function()
+            self._synchronize()
+        except BaseException as error:  # It is raised again in the caller's thread.
+            call.error = error
+        self._call = call.function = None
+        call.end()
+
+    def _use_callers_threads(self) -> None:
+        """Each thread has its own count, so this one would miss a later `torch.set_num_threads`."""
+        if self.stream is None and torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
+
+    def _synchronize(self) -> None:
+        if self.stream is not None:
+            torch.cuda.set_stream(self.stream)
+            torch.cuda.synchronize(self.stream.device)
+
+    def _report(self, request: Request) -> None:
+        if isinstance(job := request.caller, Job):
+            job.report(request)
+            self._end_if_finished(job)
+
+    def _finish(self, job: Job, reason: str) -> None:
+        self._jobs.add(job)
+        requests = list(job.unfinished)
+        for request in requests:
+            self._scheduler.finish(request, reason)
+        for request in requests:
+            job.report(request)
+        self._end_if_finished(job)
+
+    def _end_if_finished(self, job: Job) -> None:
+        if not job.unfinished:
+            self._jobs.discard(job)
+            job.end()
 
     def _fail(self, error: BaseException) -> None:
         """End every request, and trust no page: a step that was to fill some may never have run."""
-        logging.getLogger(__name__).error("a step failed, which ends every request: %r", error)
+        logging.getLogger(__name__).error("a step failed, which ends every request: %s", repr(error))
         self._scheduler.pool.forget()
-        unfinished = [(job, request) for job in self._jobs for request in job.unfinished]
-        for job, request in unfinished:
-            job.error, request.text = error, None
-            self._scheduler.finish(request, "error")
-        for job, request in unfinished:
-            job.report(request)
+        for job in self._jobs:
+            job.error = error
+            for request in job.unfinished:
+                request.text = None
+                self._scheduler.finish(request, "error")
+        for job in list(self._jobs):
+            self._finish(job, "error")

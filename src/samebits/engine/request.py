@@ -8,6 +8,7 @@ from samebits.engine.text import Text
 from samebits.settings import check_flag, check_setting, check_size
 
 MAX_TOP_LOGPROBS = 20
+NOT_FINITE = "the model's logits are not finite, as when float16 overflows"
 
 # The likeliest tokens at one position, best first, each with its log-probability.
 Top = list[tuple[int, float]]

@@ -6,7 +6,7 @@ offered as a prefix, as soon as the last step that writes it has been sent.
 """
 
 import math
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -58,7 +58,7 @@ class Scheduler:
         self, pool: PagePool, max_batch: int, chunk_tokens: int, pace: pacing.Pacing | None = None
     ) -> None:
         self.pool, self.max_batch, self.chunk_tokens, self.pace = pool, max_batch, chunk_tokens, pace
-        self.waiting: deque[Request] = deque()
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: list[Request] = []
         self.counts: Counter[str] = Counter()
         self._owes_decode = False
@@ -66,7 +66,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         if request.inputs:
-            self.waiting.append(request)
+            self.waiting[request] = None
         else:
             self.finish(request, "length")
 
@@ -82,6 +82,9 @@ class Scheduler:
         if request.finish_reason is not None:
             return
         if not result.tokens:
+            if any(map(math.isnan, result.logprobs)):
+                self.finish(request, "error")
+                return
             request.prompt_logprobs += result.logprobs
             request.prompt_top += result.top
             if not request.budget and len(request.prompt_logprobs) == request.inputs:
@@ -104,10 +107,10 @@ class Scheduler:
             self.finish(request, reason)
 
     def finish(self, request: Request, reason: str) -> None:
-        if request in self.running:
+        if request in self.waiting:
+            del self.waiting[request]
+        elif request in self.running:
             self._evict(request)
-        elif request in self.waiting:
-            self.waiting.remove(request)
         if request.text:
             request.text.close()
         request.finish_reason = "stop" if request.text and request.text.stopped else reason
@@ -135,7 +138,7 @@ class Scheduler:
         if not begun and not self._may_admit():
             return None
         # Whoever asked for many sequences at once gains nothing if some of them get ahead.
-        caller = (begun or self.waiting)[0].caller
+        caller = next(iter(begun or self.waiting)).caller
         courteous = any(r.decoding and r.caller is not caller for r in self.running)
         room = max(self.chunk_tokens // COURTESY, 1) if courteous else self.chunk_tokens
         chunks: list[Chunk] = []
@@ -160,15 +163,14 @@ class Scheduler:
         return Chunk(request, start, end, scored, request.decoding)
 
     def _may_admit(self) -> bool:
-        return (
-            bool(self.waiting) and self.waiting[0] is not self._blocked and len(self.running) < self.max_batch
-        )
+        first = next(iter(self.waiting), self._blocked)
+        return first is not self._blocked and len(self.running) < self.max_batch
 
     def _admit(self, written: set[int]) -> Request | None:
         """Start the next request, unless it must wait for room, or for a prefix that this step writes."""
         if not self._may_admit():
             return None
-        request, pool = self.waiting[0], self.pool
+        request, pool = next(iter(self.waiting)), self.pool
         reusable = request.scored if request.unscored else request.inputs - 1
         prefixes = pool.match(request.scope, request.span(0, reusable))
         shared = [prefix.page for prefix in prefixes]
@@ -185,7 +187,8 @@ class Scheduler:
         if request.cached is None:
             request.cached = request.sent
             self.counts.update(prompt_tokens=len(request.prompt), cached_tokens=request.sent)
-        self.running.append(self.waiting.popleft())
+        del self.waiting[request]
+        self.running.append(request)
         return request
 
     def _next_decode(self) -> Decode | None:
@@ -196,7 +199,8 @@ class Scheduler:
             # Results on their way may free pages, and a request can start again only from known tokens.
             if any(request.pending for request in self.running):
                 return None
-            self.waiting.appendleft(self.running[-1])
+            self.waiting[self.running[-1]] = None
+            self.waiting.move_to_end(self.running[-1], last=False)
             self._evict(self.running[-1])
             self.counts["preemptions"] += 1
         return None
