@@ -13,6 +13,8 @@ OUTCOME_WORDS = 3
 # A match is of up to this many of the last tokens, within this many of the last positions.
 SUFFIX, HISTORY = 8, 8192
 CANDIDATES = 7
+# A sequence's noise key starts as its seed, and each token makes it `key * KEY_FACTOR + token` modulo 2^64.
+KEY_FACTOR = 0x5851F42D4C957F2D
 
 
 class ProposeArgs(NamedTuple):
@@ -21,8 +23,7 @@ class ProposeArgs(NamedTuple):
     page_table: Any
     last: Any  # each sequence's last token, which is not yet in its history
     lengths: Any
-    tokens: Any  # these three are contiguous [S, nodes]
-    depths: Any
+    tokens: Any  # these two are contiguous [S, nodes]
     mask: Any  # None for a chain
 
 
@@ -36,12 +37,21 @@ class LearnArgs(NamedTuple):
     logits: Any  # None to leave the candidates alone
 
 
+class BranchArgs(NamedTuple):
+    tokens: Any
+    mask: Any
+    lengths: Any  # [S * nodes]: each node's copy of its sequence's, advanced in place along its path
+    keys: Any  # the same for noise keys
+
+
 class AcceptArgs(NamedTuple):
     tokens: Any
     mask: Any
     picks: Any  # [S * nodes, 2]: the token sampled after each node, and the bits of its log-probability
-    last: Any  # with `lengths`, advanced in place
+    node_keys: Any  # [S * nodes]
+    last: Any  # with `lengths` and `keys`, advanced in place
     lengths: Any
+    keys: Any
     outcomes: Any  # contiguous [S, nodes, OUTCOME_WORDS], along each path
 
 

@@ -1,5 +1,6 @@
 """`LLM` on a tiny random checkpoint."""
 
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -91,6 +92,44 @@ def test_the_drawn_seed_repeats_the_result(llm):
     first, second = llm.generate([[3, 4]] * 2, up_to(20, temperature=1.0))
     assert first.seed != second.seed and first.token_ids != second.token_ids
     assert llm.generate([3, 4], up_to(20, temperature=1.0, seed=first.seed)) == [first]
+
+
+def test_prompts_under_one_seed_have_independent_noise(llm):
+    """At this temperature the noise alone picks the token. The prompts have one length and one last token."""
+    done = llm.generate([[i, 9, 9] for i in range(20)], up_to(2, temperature=1e6, seed=0))
+    assert all(len({d.token_ids[place] for d in done}) >= 17 for place in range(2))
+
+
+def test_scoring_a_model_that_overflows_fails_as_generating_does(folder, device):
+    llm = sb.LLM(folder, device, "float16", max_batch=1, graphs=False)
+    llm.update_weights({"model.layers.0.mlp.down_proj.weight": torch.full((128, 256), 6e4)})
+    for params in (up_to(2), up_to(0, prompt_logprobs=True)):
+        (done,) = llm.generate([[1, 2, 3]], params)
+        assert (done.finish_reason, done.logprobs, done.prompt_logprobs) == ("error", [], [])
+    with pytest.raises(FloatingPointError, match=r"token_id_lists\[0\].*float16 overflows"):
+        llm.score([[1, 2, 3]])
+
+
+def test_a_progress_bar_counts_the_samples(llm, capsys):
+    params = up_to(3, n=2, seed=0)
+    assert llm.generate([[1], [2]], params, progress=True) == llm.generate([[1], [2]], params)
+    assert capsys.readouterr().err.count("4/4") == 1
+
+
+def test_pages_are_shared_only_within_a_cache_scope(llm):
+    scopes = ["a", 0, "a", None, 0]
+    done = [llm.submit([77] * 40, up_to(1), cache_scope=scope).result()[0] for scope in scopes]
+    assert [d.cached_tokens for d in done] == [0, 0, 32, 0, 32]
+    with pytest.raises(TypeError, match="cache_scope"):
+        llm.submit([1], cache_scope=[])
+
+
+def test_the_authors_sampling_settings_are_offered_and_not_applied(tmp_path):
+    given = {"temperature": 0.6, "top_k": -1, "top_p": 0.9, "do_sample": True}
+    (save_tiny(tmp_path) / "generation_config.json").write_text(json.dumps(given))
+    llm = sb.LLM(tmp_path, "cpu")
+    assert llm.sampling_defaults == {"temperature": 0.6, "top_p": 0.9}
+    assert len({tuple(done.token_ids) for done in llm.generate([[1]], up_to(5, n=4))}) == 1
 
 
 def test_tempered_log_probabilities(llm):

@@ -3,6 +3,7 @@
 import math
 import random
 from collections import deque
+from unittest import mock
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -134,6 +135,18 @@ def test_pages_are_taken_as_sequences_grow_and_the_latest_is_preempted():
     batches = [step.requests for step in steps(scheduler) if isinstance(step, Decode)]
     assert batches[0] == [first, second] and [first] in batches and batches[-1] == [second]
     assert scheduler.counts["preemptions"] == 1 and len(second.tokens) == 40
+
+
+def test_cancelling_a_queue_compares_no_request_with_another():
+    requests = [new_request([1], 1) for _ in range(2000)]
+    scheduler = scheduling(requests)
+    with (
+        mock.patch.object(Request, "__eq__", side_effect=AssertionError),
+        mock.patch.object(Request, "__hash__", object.__hash__),
+    ):
+        for request in reversed(requests):
+            scheduler.finish(request, "cancelled")
+    assert not scheduler.waiting
 
 
 def test_a_long_prompt_does_not_starve_another_callers_sequence():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import samebits as sb
+from samebits.checkpoint import load
 from tests.support.checkpoints import (
     read_tensors,
     shuffle_tensors,
@@ -44,6 +45,30 @@ def test_a_wrong_tensor_changes_nothing(llm, folder, wrong, message):
     with pytest.raises((TypeError, ValueError), match=message):
         llm.update_weights({name: -tensor for name, tensor in read_tensors(folder).items()} | wrong)
     assert llm.score([[1, 2, 3]]) == before
+
+
+@pytest.mark.parametrize(
+    "wrapped", ["_orig_mod.model.", "module._orig_mod.model.", "model._fsdp_wrapped_module."]
+)
+def test_the_names_of_a_wrapped_model_are_taken(folder, wrapped):
+    llm, norm = sb.LLM(folder, "cpu"), read_tensors(folder)["model.norm.weight"]
+    before = llm.score([[1, 2, 3]])
+    llm.update_weights({f"{wrapped}norm.weight": -norm})
+    assert llm.score([[1, 2, 3]]) != before
+    llm.update_weights({"model.norm.weight": norm})
+    assert llm.score([[1, 2, 3]]) == before
+
+
+def test_weights_that_another_llm_runs_on_are_not_updated(folder):
+    model, new = load(folder, torch.device("cpu")), {KEYS: torch.zeros(64, 128)}
+    llm = sb.LLM(model)
+    with sb.LLM(model) as other:
+        before = other.generate(PROMPTS, PARAMS)
+        with pytest.raises(RuntimeError, match="another LLM"):
+            llm.update_weights(new)
+        assert llm.generate(PROMPTS, PARAMS) == before
+    llm.update_weights(new)
+    assert llm.generate(PROMPTS, PARAMS) != before
 
 
 def test_the_cache_can_be_released_and_retaken(folder, device):

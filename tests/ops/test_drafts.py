@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from samebits.draft_args import CANDIDATES, HISTORY, OUTCOME_WORDS, ProposeArgs
+from samebits.engine.rows import noise_key
 from samebits.ops import drafts
 from samebits.reference import drafts as reference
 from tests.support.caches import ints
@@ -55,14 +56,13 @@ def masks_of(parents):
 def test_a_chain_copies_the_best_match_or_else_follows_the_candidates(device, tokens, want):
     drafted = proposed([tokens], 4, False, device)
     assert drafted.tokens.tolist() == [[tokens[-1], *want]]
-    assert drafted.depths.tolist() == [[0, 1, 2, 3]] and drafted.mask is None
+    assert drafted.mask is None
 
 
 def test_a_tree_is_a_long_copy_or_else_bushy(device):
     copied = [*range(60, 20, -1), *range(60, 50, -1)]
     drafted = proposed([copied, [10]], 6, True, device)
     assert drafted.tokens.tolist() == [[51, 50, 49, 48, 47, 46], [10, 11, 12, 12, 13, 14]]
-    assert drafted.depths[1].tolist() == [0, 1, 1, 2, 1, 1]
     assert drafted.mask.tolist() == [*masks_of(range(5)).tolist(), *masks_of([0, 0, 1, 0, 0]).tolist()]
 
 
@@ -91,13 +91,32 @@ def test_random_histories_against_the_reference(device, nodes, tree):
 def test_accept_keeps_the_path_that_the_picks_confirm(device, parents, tokens, picks, path):
     """The second sequence is padding."""
     nodes, mask = len(tokens), parents and masks_of(parents).repeat(2, 1).to(device)
-    drafted = drafts.Drafts(ints([tokens] * 2, device), None, mask)
+    drafted = drafts.Drafts(ints([tokens] * 2, device), mask)
     picked = ints([[token, 100 + node, -7] for node, token in enumerate(picks)] * 2, device)[:, :2]
     state, outcomes = ints([[9, 40], [0, 0]], device), ints([[[5] * OUTCOME_WORDS] * nodes] * 2, device)
-    drafts.accept(drafted, picked, state[:, 0], state[:, 1], outcomes)
+    node_keys, keys = torch.arange(2 * nodes, device=device) << 40, torch.zeros(2, device=device).long()
+    drafts.accept(drafted, picked, node_keys, state[:, 0], state[:, 1], keys, outcomes)
+    assert keys[0] == path[-1] << 40
     kept = [[picks[node], 100 + node, node] for node in path]
     assert outcomes[0].tolist() == kept + [[-1, 0, -1]] * (nodes - len(path))
     assert state[0].tolist() == [picks[path[-1]], 40 + len(path)] and state[1, 1] == 0
+
+
+@pytest.mark.parametrize("parents", [None, [0, 0, 2, 1, 3], [*range(30), 0]])
+def test_branch_advances_each_node_along_its_path(device, parents):
+    nodes = len(parents) + 1 if parents else 32
+    masks = masks_of(parents or range(nodes - 1)).repeat(2, 1)
+    tokens, seeds = torch.randint(1 << 20, (2, nodes), dtype=torch.int32), [-(2**63), 12345]
+    lengths, keys = (torch.tensor(x, device=device).repeat_interleave(nodes) for x in ([40, 7], seeds))
+    lengths = lengths.int()
+    drafts.branch(drafts.Drafts(tokens.to(device), parents and masks.to(device)), lengths, keys)
+    paths = [
+        [t for i, t in enumerate(row) if mask >> i & 1]
+        for row in tokens.tolist()
+        for mask in masks[0].tolist()
+    ]
+    assert lengths.tolist() == [[40, 7][i // nodes] + len(path) for i, path in enumerate(paths)]
+    assert keys.tolist() == [noise_key(seeds[i // nodes], path) for i, path in enumerate(paths)]
 
 
 @pytest.mark.parametrize("vocabulary", [64, 20000])

@@ -59,12 +59,13 @@ class Decoding:
         tokens, mask = drafted.tokens.flatten(), None if drafted.mask is None else drafted.mask.view(-1, 1)
         seq_lens = length.add(rows.field("live"), alpha=form.nodes)
         batch = Batch(seq_lens, rows.page_table, self._starts[form][: size + 1], form.nodes, draft_mask=mask)
-        places = rows.ahead(drafted.depths)
+        places = rows.branched(drafted)
         logits = self._predict(tokens, batch, brief)
         places.sample(logits)
 
         outcomes = self.outcomes(size, form)
-        drafts.accept(drafted, places.outcomes, rows.field("token"), length, outcomes)
+        state = rows.field("token"), length, rows.field("key")
+        drafts.accept(drafted, places.outcomes, places.field("key"), *state, outcomes)
         paths = outcomes[..., -1]
         self._drafter.learn(tokens, batch, paths, logits)
         for store in self._decoder.stores if form.tree else ():

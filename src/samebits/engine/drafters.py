@@ -84,20 +84,28 @@ class DraftModel:
 
     forms: tuple[Form, ...] = CHAINS[:-1]
 
-    def __init__(self, spec: Spec, weights: Weights, cost: float, pages: int, context: int) -> None:
-        self._decoder, self.cost = Decoder(spec, weights, pages, context), cost
+    def __init__(
+        self, spec: Spec, weights: Weights, vocabulary: int, cost: float, pages: int, context: int
+    ) -> None:
+        """`vocabulary` is the main model's. Either model's may have more padding than the other's."""
+        self._decoder, self._vocabulary, self.cost = Decoder(spec, weights, pages, context), vocabulary, cost
         self._stream = torch.cuda.Stream(self._decoder.device) if weights.embedding.is_cuda else None
 
     def read(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> None:
-        self._decoder.forward(tokens, batch, brief)
+        self._forward(tokens, batch, brief)
 
     def draft(self, rows: Rows, form: Form, brief: bool) -> Drafts:
         own, chain = Rows(rows.words.clone()), [rows.field("token")]
         for _ in range(form.drafts):
-            own.sample(self._decoder.logits(self._decoder.forward(own.field("token"), own.lengthen(), brief)))
+            logits = self._decoder.logits(self._forward(own.field("token"), own.lengthen(), brief))
+            own.sample(logits[:, : self._vocabulary])
             chain.append(own.field("token").clone())
-        depths = torch.arange(form.nodes, dtype=torch.int32, device=self._decoder.device)
-        return Drafts(torch.stack(chain, 1), depths.expand(len(rows.words), -1))
+        return Drafts(torch.stack(chain, 1))
+
+    def _forward(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> torch.Tensor:
+        if (known := self._decoder.spec.vocabulary) < self._vocabulary:
+            tokens = tokens.clamp(max=known - 1)
+        return self._decoder.forward(tokens, batch, brief)
 
     @contextmanager
     def beside(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> Iterator[None]:
@@ -128,12 +136,7 @@ class Drafting(NamedTuple):
 
     @classmethod
     def by_model(cls, spec: Spec, draft: Spec, weights: Weights) -> "Drafting":
-        if draft.vocabulary != spec.vocabulary:
-            raise ValueError(
-                f"speculate names a model with a vocabulary of {draft.vocabulary}; it must have the main "
-                f"model's, of {spec.vocabulary}"
-            )
         # A layer's weights go roughly as its width times its activations. A plain step runs both.
         ours, theirs = (len(s.layers) * s.hidden * activation_bytes(s) for s in (draft, spec))
         size = page_bytes(draft, weights.embedding.dtype)
-        return cls(partial(DraftModel, draft, weights, ours / (ours + theirs)), size)
+        return cls(partial(DraftModel, draft, weights, spec.vocabulary, ours / (ours + theirs)), size)

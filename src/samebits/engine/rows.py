@@ -6,20 +6,22 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from samebits.draft_args import KEY_FACTOR
 from samebits.engine.request import Request
 from samebits.engine.transfer import upload
 from samebits.models.decoder import PDL, Batch
+from samebits.ops import drafts
 from samebits.ops.launch import cdiv
 from samebits.ops.sample import sample
 
-# The fields of a row, each 4 bytes but the seed.
+# The fields of a row, each 4 bytes but the key.
 _FIELDS = np.dtype(
     [
         ("token", "i4"),  # the last one sampled, which is not yet in the cache
         ("logprob", "f4"),
         ("length", "i4"),  # of the sequence in the cache
         ("live", "i4"),  # 1, or 0 in a padding row, whose length stays 0
-        ("seed", "i8"),
+        ("key", "i8"),  # of the noise: a hash of the seed and the tokens in the cache
         ("temperature", "f4"),
         ("top_k", "i4"),
         ("top_p", "f4"),
@@ -28,9 +30,17 @@ _FIELDS = np.dtype(
         ("sample_index", "i4"),
     ]
 )
-_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "seed", "sample_index", "tempered")
+_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "sample_index", "tempered")
 _WORDS = _FIELDS.itemsize // 4
 _DTYPES = {"i4": torch.int32, "i8": torch.int64, "f4": torch.float32}
+
+
+def noise_key(seed: int, tokens: Sequence[int]) -> int:
+    """The key that a row has once it has taken in these tokens one at a time."""
+    terms = np.array([seed, *tokens], np.int64)[::-1]
+    powers = np.full(len(terms), KEY_FACTOR, np.int64)
+    powers[0] = 1
+    return int(terms @ powers.cumprod())
 
 
 class Rows(NamedTuple):
@@ -53,7 +63,9 @@ class Rows(NamedTuple):
                 0,
                 length,
                 1,
-                request.seed,
+                noise_key(request.seed, request.span(0, length))
+                if p.temperature and length == request.inputs
+                else 0,
                 p.temperature,
                 p.top_k,
                 p.top_p,
@@ -93,16 +105,18 @@ class Rows(NamedTuple):
 
     def lengthen(self) -> Batch:
         """Make room for each row's token, and say where that is."""
+        key = self.field("key")
+        torch.add(self.field("token"), key, alpha=KEY_FACTOR, out=key)
         return Batch(self.field("length").add_(self.field("live")), self.page_table)
 
-    def ahead(self, depths: torch.Tensor) -> "Rows":
-        """Each row's fields, as they would be once it has a token at each of `depths` [rows, n]."""
-        copies = Rows(self.words[:, :_WORDS].repeat(1, depths.shape[1]).view(-1, _WORDS))
-        copies.field("length").unflatten(0, depths.shape).add_(depths).add_(1)
-        return copies
+    def branched(self, drafted: drafts.Drafts) -> "Rows":
+        """For each node, its row's fields as they would be once the row has taken in the node's path."""
+        nodes = Rows(self.words[:, :_WORDS].repeat(1, drafted.tokens.shape[1]).view(-1, _WORDS))
+        drafts.branch(drafted, nodes.field("length"), nodes.field("key"))
+        return nodes
 
     def sample(self, logits: torch.Tensor) -> None:
-        """Pick each row's next token. Its noise is tied to the position that the token will take."""
+        """Pick each row's next token, with noise that follows from the seed and all the tokens before it."""
         settings = {name: self.field(name) for name in _SETTINGS}
         out = self.field("token"), self.field("logprob")
-        sample(logits, **settings, position=self.field("length"), out=out, pdl=PDL)
+        sample(logits, **settings, seed=self.field("key"), position=self.field("length"), out=out, pdl=PDL)

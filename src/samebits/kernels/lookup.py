@@ -112,7 +112,6 @@ def propose_kernel(p: ProposeArgs, s: tl.tuple, nodes: tl.tensor, c: tl.constexp
         if p.mask is not None:
             masks = tl.where(lane == node, pick(masks, parent) | 1 << lane, masks)
     tl.store(p.tokens + row * nodes + lane, tokens, lane < nodes)
-    tl.store(p.depths + row * nodes + lane, depths, lane < nodes)
     if p.mask is not None:
         tl.store(p.mask + row * nodes + lane, masks, lane < nodes)
 

@@ -6,11 +6,13 @@ import triton
 import triton.language as tl
 
 from samebits import draft_args
-from samebits.draft_args import AcceptArgs, MoveArgs
+from samebits.draft_args import AcceptArgs, BranchArgs, MoveArgs
 from samebits.kernels import pdl
 from samebits.kernels.bits import count_bits, find_bit
+from samebits.kernels.reductions import pick
 
 MAX_NODES, OUTCOME_WORDS = tl.constexpr(draft_args.MAX_NODES), tl.constexpr(draft_args.OUTCOME_WORDS)
+KEY_FACTOR = tl.constexpr(draft_args.KEY_FACTOR)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,33 @@ def place_in(pages: tl.tensor, at: tl.tensor, live: tl.tensor, size: tl.constexp
     return tl.load(pages + at // size, live, 0).to(tl.int64), at % size
 
 
+@triton.jit
+def _ancestors(p: tl.tuple, first: tl.tensor, nodes: tl.tensor) -> tl.tensor:
+    """For each of a sequence's nodes, a bit for itself and for each node above it."""
+    node = tl.arange(0, MAX_NODES)
+    if p.mask is None:
+        own = 1 << node.to(tl.uint32)
+        return own | own - 1
+    else:
+        return tl.load(p.mask + first + node, node < nodes, 1).to(tl.uint32)
+
+
+@triton.jit(do_not_specialize=["nodes"])
+def branch_kernel(p: BranchArgs, s: tl.tuple, nodes: tl.tensor, c: tl.constexpr) -> None:
+    """A warp to a sequence. A parent comes before its children, so a path is hashed in the nodes' order."""
+    pdl.release(c)
+    pdl.wait(c)
+    first, node = tl.program_id(0).to(tl.int64) * nodes, tl.arange(0, MAX_NODES)
+    masks, live = _ancestors(p, first, nodes), node < nodes
+    lengths, keys = p.lengths + (first + node) * s.lengths[0], p.keys + (first + node) * s.keys[0]
+    key, tokens = tl.load(keys, live), tl.load(p.tokens + first + node, live, 0)
+    for other in range(nodes):
+        on_path = masks >> tl.cast(other, tl.uint32) & 1 == 1
+        key = tl.where(on_path, key * KEY_FACTOR + pick(tokens, node == other), key)
+    tl.store(keys, key, live)
+    tl.store(lengths, tl.load(lengths, live) + count_bits(masks), live)
+
+
 @triton.jit(do_not_specialize=["nodes"])
 def accept_kernel(p: AcceptArgs, s: tl.tuple, nodes: tl.tensor, c: tl.constexpr) -> None:
     """A warp to a sequence."""
@@ -35,10 +64,7 @@ def accept_kernel(p: AcceptArgs, s: tl.tuple, nodes: tl.tensor, c: tl.constexpr)
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, MAX_NODES)
     first, own = row * nodes, 1 << lane.to(tl.uint32)
     length = tl.load(p.lengths + row * s.lengths[0])
-    if p.mask is None:
-        masks = own | own - 1
-    else:
-        masks = tl.load(p.mask + first + lane, lane < nodes, 1).to(tl.uint32)
+    masks = _ancestors(p, first, nodes)
     depths = count_bits(masks) - 1
     drafted = (lane > 0) & (lane < nodes)
     wanted = tl.load(p.picks + (first + find_bit((masks,), depths - 1)) * s.picks[0], drafted)
@@ -54,6 +80,7 @@ def accept_kernel(p: AcceptArgs, s: tl.tuple, nodes: tl.tensor, c: tl.constexpr)
     tl.store(out + 2, tl.where(kept, path, -1), lane < nodes)
     tl.store(p.last + row * s.last[0] + lane * 0, tokens, lane == depth)
     tl.store(p.lengths + row * s.lengths[0], length + depth + 1, length > 0)
+    tl.store(p.keys + row * s.keys[0], tl.load(p.node_keys + (first + key % MAX_NODES) * s.node_keys[0]))
 
 
 @triton.jit(do_not_specialize=["nodes"])

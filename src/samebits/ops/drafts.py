@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.draft_args import AcceptArgs, LearnArgs, MoveArgs, ProposeArgs
+from samebits.draft_args import AcceptArgs, BranchArgs, LearnArgs, MoveArgs, ProposeArgs
 from samebits.kernels.lookup import LookupConfig, learn_kernel, propose_kernel
-from samebits.kernels.paths import PathsConfig, accept_kernel, move_kernel
+from samebits.kernels.paths import PathsConfig, accept_kernel, branch_kernel, move_kernel
 from samebits.ops import launch
 from samebits.ops.checks import describe, restore, strides_of
 from samebits.ops.launch import PLANS_KEPT, Launch
@@ -19,14 +19,13 @@ class Drafts(NamedTuple):
     """int32 [S, nodes] each."""
 
     tokens: torch.Tensor
-    depths: torch.Tensor
     mask: torch.Tensor | None = None  # of each node and its ancestors, unless the nodes are a chain
 
     @classmethod
     def blank(cls, sequences: int, nodes: int, tree: bool, device: torch.device) -> "Drafts":
         """Valid even if nothing fills them, as nothing does while kernels compile ahead."""
         tokens = torch.zeros(sequences, nodes, dtype=torch.int32, device=device)
-        return cls(tokens, tokens.clone(), tokens + 1 if tree else None)
+        return cls(tokens, tokens + 1 if tree else None)
 
 
 class Memory(NamedTuple):
@@ -57,11 +56,22 @@ def learn(
     _run(LearnArgs(*memory, page_table, seq_lens, tokens, paths, logits), len(tokens) // len(seq_lens))
 
 
+def branch(drafts: Drafts, lengths: torch.Tensor, keys: torch.Tensor) -> None:
+    """Advance each node's copy of its sequence's length and noise key by the tokens on its path."""
+    _run(BranchArgs(*drafts, lengths, keys), drafts.tokens.shape[1])
+
+
 def accept(
-    drafts: Drafts, picks: torch.Tensor, last: torch.Tensor, lengths: torch.Tensor, outcomes: torch.Tensor
+    drafts: Drafts,
+    picks: torch.Tensor,
+    node_keys: torch.Tensor,
+    last: torch.Tensor,
+    lengths: torch.Tensor,
+    keys: torch.Tensor,
+    outcomes: torch.Tensor,
 ) -> None:
     """Advance each sequence along its longest path on which every draft is what its parent picked."""
-    _run(AcceptArgs(drafts.tokens, drafts.mask, picks, last, lengths, outcomes), drafts.tokens.shape[1])
+    _run(AcceptArgs(*drafts, picks, node_keys, last, lengths, keys, outcomes), drafts.tokens.shape[1])
 
 
 def move(cache: torch.Tensor, page_table: torch.Tensor, seq_lens: torch.Tensor, paths: torch.Tensor) -> None:
@@ -88,6 +98,10 @@ def _learn(m: LearnArgs, pdl: bool) -> _Kernel:
     return _Kernel(learn_kernel, m.tokens.shape, _lookup(m, pdl), 1 if m.logits is None else 16)
 
 
+def _branch(m: BranchArgs, pdl: bool) -> _Kernel:
+    return _Kernel(branch_kernel, m.tokens.shape[:1], PathsConfig(pdl), 1)
+
+
 def _accept(m: AcceptArgs, pdl: bool) -> _Kernel:
     return _Kernel(accept_kernel, m.last.shape, PathsConfig(pdl), 1)
 
@@ -103,6 +117,7 @@ def _move(m: MoveArgs, pdl: bool) -> _Kernel:
 _BACK_ENDS: dict[type, tuple[Callable[[Any], None], Callable[[Any, bool], _Kernel]]] = {
     ProposeArgs: (reference.propose, _propose),
     LearnArgs: (reference.learn, _learn),
+    BranchArgs: (reference.branch, _branch),
     AcceptArgs: (reference.accept, _accept),
     MoveArgs: (reference.move, _move),
 }

@@ -4,7 +4,17 @@ import heapq
 
 import torch
 
-from samebits.draft_args import CANDIDATES, HISTORY, SUFFIX, AcceptArgs, LearnArgs, MoveArgs, ProposeArgs
+from samebits.draft_args import (
+    CANDIDATES,
+    HISTORY,
+    KEY_FACTOR,
+    SUFFIX,
+    AcceptArgs,
+    BranchArgs,
+    LearnArgs,
+    MoveArgs,
+    ProposeArgs,
+)
 
 
 def _places(pages: torch.Tensor, at: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -47,7 +57,6 @@ def propose(a: ProposeArgs) -> None:
             cost, parent, rank, token = heapq.heappop(offered)
             tokens, masks, copying = [*tokens, token], [*masks, masks[parent] | 1 << node], rank == CANDIDATES
         a.tokens[row] = torch.tensor(tokens)
-        a.depths[row] = torch.tensor([mask.bit_count() - 1 for mask in masks])
         if a.mask is not None:
             a.mask[row] = torch.tensor(masks)
 
@@ -65,17 +74,31 @@ def learn(a: LearnArgs) -> None:
                 a.candidates[tokens[row], : best.indices.shape[1]] = best.indices.int()
 
 
+def _path(a: BranchArgs | AcceptArgs, row: int, node: int) -> list[int]:
+    return [i for i in range(node + 1) if a.mask is None or int(a.mask[row, node]) >> i & 1]
+
+
+def branch(a: BranchArgs) -> None:
+    lengths, keys = (x.unflatten(0, a.tokens.shape) for x in (a.lengths, a.keys))
+    for row, tokens in enumerate(a.tokens):
+        for node in range(len(tokens)):
+            path = _path(a, row, node)
+            lengths[row, node] += len(path)
+            for token in tokens[path].tolist():
+                keys[row, node].mul_(KEY_FACTOR).add_(token)
+
+
 def accept(a: AcceptArgs) -> None:
     a.outcomes[:] = torch.tensor([-1, 0, -1])
     for row, (tokens, picks) in enumerate(zip(a.tokens, a.picks.unflatten(0, a.tokens.shape), strict=True)):
         right = [[0]]
         for node in range(1, len(tokens)):
-            path = [i for i in range(node + 1) if a.mask is None or int(a.mask[row, node]) >> i & 1]
+            path = _path(a, row, node)
             if path[:-1] in right and tokens[node] == picks[path[-2], 0]:
                 right.append(path)
         path = max(reversed(right), key=len)
         a.outcomes[row, : len(path)] = torch.cat([picks[path], picks.new_tensor(path)[:, None]], 1)
-        a.last[row] = picks[path[-1], 0]
+        a.last[row], a.keys[row] = picks[path[-1], 0], a.node_keys[row * len(tokens) + path[-1]]
         a.lengths[row] += len(path) * bool(a.lengths[row])
 
 
