@@ -1,5 +1,7 @@
 """How an op is launched must not show in its result: PDL, graphs, streams."""
 
+from unittest import mock
+
 import pytest
 import torch
 import triton
@@ -7,6 +9,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globaltimer
 
 import samebits as sb
+from samebits.ops.launch import Launch
 from tests.support.asserts import assert_same_bits
 from tests.support.caches import attend, lay_out, random_sequence
 from tests.support.calls import CALLS
@@ -76,6 +79,29 @@ def test_no_input_is_loaded_before_the_wait(name):
     want = call()
     for index, tensor in enumerate(inputs):
         assert_same_bits(after_a_late_writer(tensor, call), want, f"input {index}")
+
+
+@needs_pdl
+@pytest.mark.parametrize("stale", [[5, 3000], [3000, 0]])
+def test_a_merge_that_guessed_from_stale_lengths_folds_again(stale):
+    """Its producer signals at once and stores the lengths late, as no kernel of `attention` does."""
+    sequences = [random_sequence(n, "cuda") for n in (900, 70)]
+    layout, q = lay_out(sequences), torch.stack([s.q[-1] for s in sequences])
+    launches, lengths = [], layout["seq_lens"]
+    workspace = torch.empty(8 << 20, dtype=torch.uint8, device="cuda")
+    want = sb.attention(q, **layout, workspace=workspace)
+    with mock.patch.object(Launch, "__call__", lambda *call: launches.append(call)):
+        got = sb.attention(q, **layout, workspace=workspace)
+    (merge, pointers), right, wrong = launches[-1], lengths.clone(), lengths.new_tensor(stale)
+    assert merge.kernel.__name__ == "merge_kernel"
+
+    def both():
+        lengths.copy_(wrong)
+        late_copy[(1,)](right, lengths, len(right))
+        merge(pointers)
+
+    captured(both)[0].replay()
+    assert_same_bits(got, want)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -1,5 +1,6 @@
 """The kernels compile for every supported architecture, and fit its shared memory. No GPU is needed."""
 
+import itertools
 import re
 
 import pytest
@@ -31,6 +32,19 @@ def test_every_op(name, arch):
             assert not stray_descriptors(kernel)
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_ahead_of_a_safe_wait_only_guesses_are_loaded(name):
+    """A guess reads past L1. Kernels may load more only behind an ordinary launch of the same op."""
+    _, call = CALLS[name]("cpu")
+    with compiling_for(90) as kernels:
+        call()
+    for kernel in itertools.takewhile(lambda kernel: kernel.metadata.launch_pdl, kernels):
+        ahead = kernel.asm["ptx"].partition("griddepcontrol.wait")[0]
+        assert not re.findall(r"\bld\.global(?!\.cg)\S*|cp\.async\.c[ag]|cp\.async\.bulk\.tensor", ahead), (
+            kernel.name
+        )
+
+
 @pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_the_ops_that_only_the_engine_calls(arch):
     def ints(*shape):
@@ -39,11 +53,12 @@ def test_the_ops_that_only_the_engine_calls(arch):
     memory, table, lengths = drafts.Memory(ints(4, 32), ints(50000, 7)), ints(1, 4), ints(1)
     with compiling_for(arch) as kernels:
         tree = drafts.propose(memory, table, ints(1), lengths, drafts.Drafts.blank(1, 16, True, "cpu"))
-        drafts.accept(tree, ints(16, 2), ints(1), lengths, ints(1, 16, 3))
+        drafts.branch(tree, ints(16), ints(16).long())
+        drafts.accept(tree, ints(16, 2), ints(16).long(), ints(1), lengths, ints(1).long(), ints(1, 16, 3))
         drafts.learn(memory, table, lengths, ints(16), ints(1, 16), torch.zeros(16, 50000))
         drafts.move(ints(2, 4, 1, 32, 288), table, lengths, ints(1, 16))
         project_heads(torch.zeros(3, 4, 192).bfloat16(), torch.zeros(4, 576, 192).bfloat16())
-    assert [("griddepcontrol.wait" in kernel.asm["ptx"]) for kernel in kernels] == [arch >= 90] * 5
+    assert [("griddepcontrol.wait" in kernel.asm["ptx"]) for kernel in kernels] == [arch >= 90] * 6
 
 
 @pytest.mark.parametrize("arch", [89, 120])

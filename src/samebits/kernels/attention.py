@@ -60,7 +60,7 @@ class AttentionConfig(CacheConfig):
     threads: int
     keys_as_rows: bool  # transpose the dots, putting the few queries on the side that can be 8 wide
     prefetch: bool  # its first tile, ahead of the PDL wait
-    early: bool  # all but q and the new tokens may be read ahead of the PDL wait
+    early: bool  # all but q and the new tokens may be loaded ahead of the PDL wait
 
 
 @triton.jit
@@ -199,7 +199,7 @@ def _marked(state: tl.tuple, broken: tl.tensor) -> tl.tuple:
 @triton.jit
 def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
     b = unpack(sizes)
-    # A later pass starts once the first is past its wait, and needs nothing from it but the states.
+    # The first of several passes is an ordinary launch, so later ones have only its states to wait for.
     early: tl.constexpr = c.early or c.resumes
     if not early:
         if c.prefetch:

@@ -248,14 +248,15 @@ def linear_kernel(
         live = m < rows if x_tiles is None else m >= own
         source = m
     else:
-        # gate_up releases only after this wait, so the routing is settled by the time that down starts.
-        if c.activation is not None:
-            pdl.wait(c)
+        if c.activation is None and routing.lookup == "own":
+            # What is read ahead of the wait may be stale, so it only chooses what to prefetch.
+            guess = find_job(routes, first_row // c.block_m, rows, routing)[0]
+            if (guess != NO_EXPERT) & (prefetch > 0):
+                matrix = p.weight + guess.to(tl.int64) * routes.matrix_step
+                prefetch_weight(matrix, s, tile, first, prefetch, stack, c)
+        pdl.wait(c)
         expert, m, live = find_job(routes, first_row // c.block_m, rows, routing)
         if expert == NO_EXPERT:
-            # Even with no work at all, a kernel must not end before the one ahead of it.
-            if tl.program_id(0) == 0:
-                pdl.wait(c)
             return
         # The row of x behind each row of the output.
         source = m if c.activation is None else m // routing.slots
@@ -276,9 +277,9 @@ def linear_kernel(
 
     prefetch_norm(p, s, c)
     prefetch_scales(p, s, weights, c)
-    if not (c.early and c.split == "resident"):
+    if not routed and not (c.early and c.split == "resident"):
         if prefetch > 0:
-            prefetch_weight(p, s, tile, first, prefetch, stack, c)
+            prefetch_weight(p.weight, s, tile, first, prefetch, stack, c)
         pdl.wait(c)
     if c.split == "resident":
         held: tl.tuple = ()

@@ -15,7 +15,7 @@ MX_BLOCK = tl.constexpr(32)
 
 @triton.jit
 def prefetch_weight(
-    p: tl.tuple,
+    weight: tl.tensor,
     s: tl.tuple,
     tile: tl.tensor,
     first: tl.tensor,
@@ -32,12 +32,12 @@ def prefetch_weight(
     if c.k_major:
         n, exists = weight_rows(tile, lane % c.block_n, c)
         count = tl.where(exists & chosen, tl.minimum(columns, c.k - start), 0)
-        pdl.prefetch(p.weight + n.to(tl.int64) * s.weight[0] + start // c.packing, count // c.packing, c)
+        pdl.prefetch(weight + n.to(tl.int64) * s.weight[0] + start // c.packing, count // c.packing, c)
     else:
         # A tile's share of a row of [K, N] is short, so the blocks take whole rows in turn.
         k = tile + lane % c.block_n * triton.cdiv(c.n, c.block_n)
         wanted = (k < columns) & (start + k < c.k) & chosen
-        pdl.prefetch(p.weight + (start + k).to(tl.int64) * s.weight[1], tl.where(wanted, c.n, 0), c)
+        pdl.prefetch(weight + (start + k).to(tl.int64) * s.weight[1], tl.where(wanted, c.n, 0), c)
 
 
 @triton.jit

@@ -23,7 +23,7 @@ NO_KEYS = tl.constexpr(0xFF800000)
 
 @dataclass(frozen=True)
 class FoldConfig:
-    """For `merge_kernel`. All but the last two are as in the `AttentionConfig` whose states it folds."""
+    """For `merge_kernel`. All but the last three are as in the `AttentionConfig` whose states it folds."""
 
     kv_heads: int
     group: int
@@ -38,6 +38,7 @@ class FoldConfig:
     parts: int
     block_m: int
     slots: int
+    settled: bool  # no kernel in flight writes the inputs, so they may be loaded ahead of the PDL wait
 
 
 @triton.jit
@@ -113,35 +114,80 @@ def finish(
         tl.store(p.lse + token.to(tl.int64) * (c.kv_heads * c.group) + head, lse, live)
 
 
+class Query(NamedTuple):
+    """A block's token, which sees the keys from `low` up to `high`."""
+
+    token: Any
+    exists: Any
+    low: Any
+    high: Any
+    broken: Any
+
+
+@triton.jit
+def _find_query(
+    p: tl.tuple, s: tl.tuple, b: tl.tuple, index: tl.tensor, stale: tl.constexpr, c: tl.constexpr
+) -> tl.tuple:
+    owner, index = locate(p, s, b, index, 1, 1, stale, c)
+    token, exists = owner.first + index, index < owner.tokens
+    low, high = visible(owner, position_of(p, s, owner, token, stale, c), c)
+    return Query(token, exists, low, tl.where(exists, high, 0), owner.length < 0)
+
+
+@triton.jit
+def _first_state(p: tl.tuple, b: tl.tuple, query: tl.tuple, head: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    real = tl.minimum(head, c.kv_heads * c.group - 1)
+    return state_at(p, b, real // c.group, 0, query.token * c.group + real % c.group, c)
+
+
+@triton.jit
+def _load_lane(at: tl.tensor, query: tl.tuple, lane: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """A lane's stored state, or an empty one if the query has no key there."""
+    if c.window is None and c.chunk is None:
+        stored = lane < tl.cdiv(query.high, TILE)
+    else:
+        stored = in_lane(lane, query.low, query.high, c)
+    return load_state(at, tl.broadcast_to(stored, [c.block_m]), c)
+
+
 @triton.jit
 def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
-    """Fold the lanes of one token and `block_m` heads in order, of which there are at most `slots`."""
+    """Fold the lanes of one token and `block_m` heads in order, of which there are at most `slots`.
+
+    Unless the inputs are `settled`, what is read ahead of the PDL wait is only a guess at which states to
+    load. It is read again while they are on their way, and if it was stale the lanes are folded again.
+    """
     b = unpack(sizes)
-    # `attention_kernel` is past its wait before this starts, so all but the states can be read at once.
     pdl.release(c)
     heads: tl.constexpr = c.kv_heads * c.group
     blocks: tl.constexpr = triton.cdiv(heads, c.block_m)
-    owner, index = locate(p, s, b, tl.program_id(0) // blocks, 1, 1, False, c)
-    head = tl.program_id(0) % blocks * c.block_m + tl.arange(0, c.block_m)
-    token, live = owner.first + index + head * 0, (head < heads) & (index < owner.tokens)
-    low, high = visible(owner, position_of(p, s, owner, owner.first + index, False, c), c)
-    used = tl.where(index < owner.tokens, tl.cdiv(high, TILE), 0)
-    real = tl.minimum(head, heads - 1)
-    at = state_at(p, b, real // c.group, 0, token * c.group + real % c.group, c)
-    step = b.tokens * c.group * (c.dv + STATE_EXTRA)
-    ending = load_ending(p, s, head, live, c)
+    index, head = tl.program_id(0) // blocks, tl.program_id(0) % blocks * c.block_m + tl.arange(0, c.block_m)
+    guess = _find_query(p, s, b, index, not c.settled, c)
+    at, step = _first_state(p, b, guess, head, c), b.tokens * c.group * (c.dv + STATE_EXTRA)
+    if c.settled:
+        query, ending = guess, load_ending(p, s, head, head < heads, c)
     pdl.wait(c)
-    total = empty(c.block_m, max(triton.next_power_of_2(c.dv), 16 * c.parts))
     states: tl.tuple = ()
     for lane in tl.static_range(tl.constexpr(c.slots)):
-        stored = (
-            lane < used if c.window is None and c.chunk is None else in_lane(lane, low, high, c) & (used > 0)
-        )
-        states += (load_state(at, tl.broadcast_to(stored, [c.block_m]), c),)
+        states += (_load_lane(at, guess, lane, c),)
         at += step
+    if not c.settled:
+        ending, query = load_ending(p, s, head, head < heads, c), _find_query(p, s, b, index, False, c)
+    token, live = query.token + head * 0, (head < heads) & query.exists
+    total = empty(c.block_m, max(triton.next_power_of_2(c.dv), 16 * c.parts))
     for lane in tl.static_range(len(states)):
         total = fold(total, states[lane])
-    finish(p, s, total, ending, token, head, live, owner.length < 0, c)
+    finish(p, s, total, ending, token, head, live, query.broken, c)
+    if not c.settled:
+        if (query.token != guess.token) | (query.low != guess.low) | (query.high != guess.high):
+            again = empty(c.block_m, max(triton.next_power_of_2(c.dv), 16 * c.parts))
+            for slot in range(c.slots):
+                again = fold(
+                    again, _load_lane(_first_state(p, b, query, head, c) + slot * step, query, slot, c)
+                )
+            # Other threads may have stored these elements the first time.
+            tl.debug_barrier()
+            finish(p, s, again, ending, token, head, live, query.broken, c)
 
 
 class MergeArgs(NamedTuple):

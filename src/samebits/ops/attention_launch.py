@@ -110,11 +110,12 @@ def _merge(m: AttentionArgs, batch: Batch, c: AttentionConfig, target: Target) -
     width, heads = next_power_of_2(c.dv), c.kv_heads * c.group
     few = batch.tokens * heads * width <= 512 * target.sms
     rows, slots = 1 if few else max(512 // width, 1), max(next_power_of_2(batch.slots), 8)
-    same = {field.name: getattr(c, field.name) for field in dataclasses.fields(FoldConfig)[:-2]}
+    settled = not c.pdl or c.early or c.resumes
+    same = {field.name: getattr(c, field.name) for field in dataclasses.fields(FoldConfig)[:-3]}
     return Launch(
         merge_kernel,
         (count_tiles(m, batch, 1, 1) * cdiv(heads, rows),),
-        (cache_strides(m), pack(batch), FoldConfig(**same, block_m=rows, slots=slots)),
+        (cache_strides(m), pack(batch), FoldConfig(**same, block_m=rows, slots=slots, settled=settled)),
         m.q.device,
         target,
         warps=min(max(rows * width // 32, 1), 4),
@@ -151,6 +152,8 @@ def plan_launches(
                 warps=step.warps,
                 stages=step.stages,
                 registers=step.registers,
+                # A wait covers only the kernel before, and later passes load inputs ahead of theirs.
+                overlaps=len(passes) == 1 or index > 0,
             )
         )
     if passes[-1].splits:

@@ -143,6 +143,7 @@ class Launch:
         warps: int = 4,
         stages: int = 1,
         registers: int | None = None,
+        overlaps: bool = True,
     ) -> None:
         self.kernel = kernel
         self.grid = (*grid, 1, 1)[:3]
@@ -153,7 +154,7 @@ class Launch:
             "num_stages": stages,
             "maxnreg": registers,
             "enable_fp_fusion": False,
-            "launch_pdl": constants[-1].pdl,
+            "launch_pdl": constants[-1].pdl and overlaps,
         }
         self._device = device.index
         self._has_fp8 = target.arch >= 89
