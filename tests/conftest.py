@@ -29,6 +29,10 @@ settings.load_profile("seeded")
 torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rewrite-digests", action="store_true", help="Store the digests in tests/golden.")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and (INTERPRETING or not torch.cuda.is_available()):

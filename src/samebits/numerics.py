@@ -1,5 +1,8 @@
 """What results may depend on besides their inputs."""
 
+import functools
+from pathlib import Path
+
 import torch
 import triton
 
@@ -8,6 +11,16 @@ from samebits.reference.fixed import compiled
 
 # Raised by any change to the bits of a result.
 NUMERICS_VERSION = 5
+# What names a processor model on x86, and then on Arm.
+_MODEL_FIELDS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+
+
+@functools.cache
+def _processor() -> str:
+    """The vendor and model, by which torch's maths libraries choose their code."""
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    fields = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    return ".".join(fields[name].lower() for name in _MODEL_FIELDS if name in fields)
 
 
 def fingerprint(device: torch.device | str | None = None) -> str:
@@ -17,5 +30,5 @@ def fingerprint(device: torch.device | str | None = None) -> str:
         kind = torch.backends.cpu.get_cpu_capability().lower()
         if compiled("vectors").PAIRS:
             kind += "bf16"
-        return f"cpu-{kind}-torch{torch.__version__}-n{NUMERICS_VERSION}"
+        return f"cpu-{_processor()}-{kind}-torch{torch.__version__}-n{NUMERICS_VERSION}"
     return f"sm{target.arch}-triton{triton.__version__}-n{NUMERICS_VERSION}"

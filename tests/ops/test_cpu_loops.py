@@ -7,11 +7,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import samebits as sb
+from samebits import numerics
 from samebits.attention_args import AttentionArgs
 from samebits.reference import spans
 from samebits.reference.attention import Masking, attention
@@ -112,6 +114,20 @@ def test_threads_may_call_at_once():
 
 def test_the_fingerprint_is_by_default_that_of_the_device_that_an_llm_picks():
     assert sb.fingerprint() == sb.fingerprint("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def test_processor_models_have_fingerprints_of_their_own():
+    found = set()
+    for vendor, model in (("GenuineIntel", 143), ("GenuineIntel", 207), ("AuthenticAMD", 143)):
+        described = (
+            f"processor\t: 0\nvendor_id\t: {vendor}\ncpu family\t: 6\nmodel\t\t: {model}\n\nprocessor\t: 1"
+        )
+        with (
+            mock.patch.object(numerics, "_processor", numerics._processor.__wrapped__),
+            mock.patch.object(Path, "read_text", return_value=described),
+        ):
+            found.add(sb.fingerprint("cpu"))
+    assert len(found) == 3
 
 
 def test_the_fingerprint_names_paired_sums():
