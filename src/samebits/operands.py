@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from samebits.settings import as_python
+
 FP8 = torch.float8_e4m3fn
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
@@ -24,6 +26,11 @@ def _need_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], *ran
         raise ValueError(f"{name} has shape {list(value.shape)}; it must have {needed} dimensions")
 
 
+def _store_as_python(record: object, *fields: str) -> None:
+    for field in fields:
+        object.__setattr__(record, field, as_python(getattr(record, field)))
+
+
 @dataclass(frozen=True, eq=False)
 class Fp8Weight:
     """An e4m3 matrix [N, K] whose real values are `data * scale`.
@@ -38,6 +45,7 @@ class Fp8Weight:
 
     def __post_init__(self) -> None:
         _need_tensor("Fp8Weight.data", self.data, (FP8,), 2, 3)
+        _store_as_python(self, "scale")
         *experts, n, k = self.data.shape
         if not isinstance(self.scale, int | float):
             _need_tensor("Fp8Weight.scale", self.scale, FLOATS)
@@ -46,7 +54,7 @@ class Fp8Weight:
             fits = math.prod(shape) == 1 or shape in ([*experts, 1, 1], [*experts, n, 1])
             rows, columns = 128, 128
         else:
-            object.__setattr__(self, "block", tuple(self.block))
+            object.__setattr__(self, "block", as_python(tuple(self.block)))
             rows, columns = self.block if len(self.block) == 2 else (0, 0)
             if rows < 1 or columns < 32 or (columns % 128 and 128 % columns):
                 raise ValueError(
@@ -117,6 +125,14 @@ class Norm:
         object.__setattr__(self, "eps", float(self.eps))
 
 
+def norm_parts(norm: Norm | None, name: str = "norm") -> tuple[torch.Tensor | None, float | None]:
+    if norm is None:
+        return None, None
+    if not isinstance(norm, Norm):
+        raise TypeError(f"{name} is a {type(norm).__name__}; it must be a samebits.Norm")
+    return norm.weight, norm.eps
+
+
 @dataclass(frozen=True, eq=False)
 class Temperature:
     """Llama4's attention temperature.
@@ -132,6 +148,7 @@ class Temperature:
 
     def __post_init__(self) -> None:
         _need_tensor("Temperature.positions", self.positions, (torch.int32, torch.int64))
+        _store_as_python(self, "columns", "attn_scale")
         if self.floor_scale < 1 or self.floor_scale % 1:
             raise ValueError(f"Temperature.floor_scale is {self.floor_scale}; it must be a positive integer")
         object.__setattr__(self, "floor_scale", int(self.floor_scale))
@@ -159,6 +176,7 @@ class Rope:
             )
         if self.style not in ROPE_STYLES:
             raise ValueError(f"Rope.style is {self.style!r}; it must be one of {ROPE_STYLES}")
+        _store_as_python(self, "start")
         if not isinstance(self.start, int) or self.start < 0:
             raise ValueError(f"Rope.start is {self.start!r}; it must be an integer of at least 0")
 

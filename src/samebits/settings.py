@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 
 class Setting(NamedTuple):
     kind: type
@@ -23,18 +25,31 @@ SETTINGS = {
 }
 
 
-def check_setting(name: str, value: Any) -> None:
-    setting = SETTINGS[name]
+def as_python(value: Any) -> Any:
+    """A NumPy scalar as Python's own, inside tuples too. Any other value is returned as it is."""
+    if isinstance(value, tuple):
+        return tuple([as_python(item) for item in value])
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def check_setting(name: str, value: Any) -> Any:
+    """Like the checks below, this takes NumPy's scalars too, and returns the value as Python's own."""
+    setting, value = SETTINGS[name], as_python(value)
     if not isinstance(value, int | float if setting.kind is float else int) or not setting.valid(value):
         raise ValueError(f"{name} is {value!r}; it must be {setting.needs}")
+    return value
 
 
-def check_size(name: str, value: Any, least: int = 1, most: int | None = None) -> None:
+def check_size(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
+    value = as_python(value)
     if type(value) is not int or value < least or (most is not None and value > most):
         needs = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} is {value!r}; it must be an integer {needs}")
+    return value
 
 
-def check_flag(name: str, value: Any) -> None:
+def check_flag(name: str, value: Any) -> bool:
+    value = as_python(value)
     if not isinstance(value, bool):
         raise ValueError(f"{name} is {value!r}; it must be True or False")
+    return value
