@@ -106,9 +106,11 @@ def test_leading_dimensions_and_views(device):
     assert_same_bits(sb.linear(x[1, 2, :64], weight), sb.linear(x[1, 2:3, :64], weight)[0])
 
 
-def test_takes_parameters_and_records_no_graph(device):
+def test_takes_parameters(device):
     layer = torch.nn.Linear(32, 8, device=device, dtype=BF16)
-    assert not sb.linear(torch.ones(2, 32, device=device, dtype=BF16), layer.weight, layer.bias).requires_grad
+    x = torch.ones(2, 32, device=device, dtype=BF16)
+    want = sb.linear(x, layer.weight.detach(), layer.bias.detach())
+    assert_same_bits(sb.linear(x, layer.weight, layer.bias).detach(), want)
 
 
 def test_errors_name_the_argument(device):

@@ -4,7 +4,6 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling
 
 from samebits.attention_args import AttentionArgs
 from samebits.kernels.append import AppendConfig, append_kernel
@@ -22,8 +21,9 @@ from samebits.ops.cache import (
     is_latent,
     rope_parts,
 )
-from samebits.ops.cache_bridge import receive, send
+from samebits.ops.cache_bridge import receive
 from samebits.ops.checks import Meta, as_scale, describe, need_choice, need_tensor, restore
+from samebits.ops.dispatch import Op
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate, cdiv, next_power_of_2
 from samebits.reference import append as reference
 
@@ -59,11 +59,8 @@ def append_kv(
     v_scale = None if v_scale is None else as_scale(v_scale)
     layout = (q, k_cache, v_cache, seq_lens, page_table, v_page_table, q_starts, k_scale, v_scale, draft_mask)
     args, options = (*layout, k, v, *tensors), (turning, pdl)
-    if is_compiling():
-        args, written = send(args)
-        (turned,) = _BRIDGE.trace(args, options, (), written)
-        return None if q is None else turned
-    return _run(args, options)
+    turned = _APPEND_KV.call(args, options)
+    return None if q is None else turned
 
 
 def _run(args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor | None:
@@ -97,6 +94,7 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
 
 
 _BRIDGE = Bridge("append_kv", lambda args, options: _run(receive(args)[0], options), _results)
+_APPEND_KV = Op("append_kv", _run, _BRIDGE, ("rope", "pdl"), cached=True)
 
 
 @functools.lru_cache(PLANS_KEPT)

@@ -5,7 +5,6 @@ import math
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
-from torch.compiler import is_compiling
 
 from samebits.attention_args import AttentionArgs
 from samebits.kernels.batch import Batch
@@ -23,7 +22,7 @@ from samebits.ops.cache import (
     is_latent,
     rope_parts,
 )
-from samebits.ops.cache_bridge import receive, send
+from samebits.ops.cache_bridge import receive
 from samebits.ops.checks import (
     Meta,
     as_scale,
@@ -36,9 +35,11 @@ from samebits.ops.checks import (
     plan_output,
     restore,
 )
+from samebits.ops.dispatch import Op
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate
 from samebits.reference import attention as reference
 from samebits.reference.rows import store
+from samebits.settings import as_python
 
 _K_SCALE, _V_SCALE, _NEW, _OUT = map(AttentionArgs._fields.index, ("k_scale", "v_scale", "k", "out"))
 _NOTHING_NEW = (None,) * (APPEND_FIELDS - _NEW)
@@ -108,14 +109,8 @@ def attention(  # type: ignore[misc]
     )  # fmt: skip
     masking = (scale, softcap, causal, window, chunk)
     options = (masking, out_dtype, return_lse, max_seq_len, max_q_len, turning, pdl)
-    results = _trace(args, options) if is_compiling() else _run(args, options)
+    results = _ATTENTION.call(args, options)
     return results if return_lse else results[0]
-
-
-def _trace(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Any, ...]:
-    args, written = send(args)
-    scratch = [args[-1]] if isinstance(args[-1], torch.Tensor) else []
-    return _BRIDGE.trace(args, options, [_OUT], written + scratch)
 
 
 def _run(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
@@ -156,7 +151,7 @@ class _Plan(NamedTuple):
 
 
 def _named(latent: bool, options: tuple[Any, ...]) -> Options:
-    masking, out_dtype, return_lse, max_seq_len, max_q_len, turning, pdl = options
+    masking, out_dtype, return_lse, max_seq_len, max_q_len, turning, pdl = as_python(options)
     return Options(
         reference.Masking(*masking),
         latent,
@@ -176,6 +171,9 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
 
 
 _BRIDGE = Bridge("attention", lambda args, options: _run(receive(args)[0], options), _results, 2)
+_MASKING = ("scale", "softcap", "causal", "window", "chunk")
+_OPTIONS = (_MASKING, "out_dtype", "return_lse", "max_seq_len", "max_q_len", "rope", "pdl")
+_ATTENTION = Op("attention", _run, _BRIDGE, _OPTIONS, [_OUT], cached=True)
 
 
 def _out_shape(m: AttentionArgs) -> tuple[int, ...]:

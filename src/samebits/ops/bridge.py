@@ -48,7 +48,7 @@ class Bridge:
             return packed(made, tensors[0])
 
         schema = f"(Tensor[] tensors, SymInt[] ints, str form) -> ({', '.join(['Tensor'] * count)})"
-        self._operator, self._count = define(name, schema, real, fake), count
+        self._operator, self.count = define(name, schema, real, fake), count
 
     def trace(
         self,
@@ -71,7 +71,7 @@ class Bridge:
         for tensor in written:
             _touch(tensor, None)
         made = self._operator(*lists, form)
-        made = made if self._count > 1 else (made,)
+        made = made if self.count > 1 else (made,)
         for tensor in written:
             _touch(tensor, made[0])
         return tuple([args[given[i]].copy_(new) if i in given else new for i, new in enumerate(made)])

@@ -7,10 +7,9 @@ import torch
 
 from samebits.attention_args import AttentionArgs
 from samebits.kernels.batch import Batch
-from samebits.operands import BYTES, FLOATS, HALVES, Rope
+from samebits.operands import BYTES, FLOATS, HALVES, Rope, norm_parts
 from samebits.ops.checks import Meta, need_bound, need_one_scale, need_tensor, strides_of
 from samebits.ops.launch import cdiv
-from samebits.ops.rows import norm_parts
 
 INDEX = (torch.int32, torch.int64)
 MAX_HEAD_SIZE = 256

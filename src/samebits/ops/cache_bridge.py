@@ -25,8 +25,15 @@ def send(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[torch.Tensor]]:
     if a.k is not None:
         _check_written(a.k_cache, a.v_cache)
         _check_written(a.k_scale, a.v_scale)
+    workspace = [a.states] if isinstance(a.states, torch.Tensor) else []
+    return args, caches_written(args) + workspace
+
+
+def caches_written(args: tuple[Any, ...]) -> list[torch.Tensor]:
+    """The caches, and their scales by token, that a call with the fields of an `AttentionArgs` appends to."""
+    a = AttentionArgs(*args)
     stores = () if a.k is None else (a.k_cache, a.v_cache, a.k_scale, a.v_scale)
-    return args, [t for t in stores if isinstance(t, torch.Tensor) and t.dim() >= 3]
+    return [t for t in stores if isinstance(t, torch.Tensor) and t.dim() >= 3]
 
 
 def receive(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], bool]:
@@ -55,11 +62,15 @@ def _need_apart(frame: Any) -> None:
     pair = frame.get_local("k"), frame.get_local("v")
     k, v = (x.as_fake() for x in pair)
     inputs = all(x.as_proxy().node.op == "placeholder" for x in pair)
-    if inputs and torch._C._is_alias_of(k, v) and _start(k) <= _end(v) and _start(v) <= _end(k):  # type: ignore[attr-defined]
+    if inputs and _share_storage(k, v) and _start(k) <= _end(v) and _start(v) <= _end(k):
         raise ValueError(
             "k_cache and v_cache, or their scales, are written and interleave in memory; pass the tensor "
             "that holds both to the compiled function, and slice it there"
         )
+
+
+def _share_storage(k: torch.Tensor, v: torch.Tensor) -> bool:
+    return k.untyped_storage() is v.untyped_storage()
 
 
 def _start(x: torch.Tensor) -> int:
@@ -96,8 +107,7 @@ def _differ(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
 
 
 def _start_together(k: torch.Tensor, v: torch.Tensor) -> bool:
-    shared = torch._C._is_alias_of(k, v)  # type: ignore[attr-defined]
-    return shared and _start(k) == _start(v)
+    return _share_storage(k, v) and _start(k) == _start(v)
 
 
 def _need_same_start(frame: Any) -> None:

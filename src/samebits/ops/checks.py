@@ -5,8 +5,11 @@ from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
 class Meta(NamedTuple):
@@ -63,8 +66,8 @@ def strides_of(metas: Any) -> Any:
 
 
 def as_scale(value: Any) -> Any:
-    """Whole numbers as floats, which is how kernels take a scale by value."""
-    return float(value) if isinstance(value, (int, float)) else value
+    """Numbers as Python floats, which is how kernels take a scale by value."""
+    return float(value) if isinstance(value, _NUMBERS) else value
 
 
 def need_tensor(
@@ -92,6 +95,18 @@ def need_tensor(
 def need_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+
+
+def need_hashable(names: Any, options: Any) -> None:
+    """`names` is an option's name, or a tuple of them that nests as `options` does."""
+    if isinstance(names, tuple):
+        for name, option in zip(names, options or (), strict=False):
+            need_hashable(name, option)
+        return
+    try:
+        hash(options)
+    except TypeError:
+        raise TypeError(f"{names} is {options!r}; it must be a single value, not a collection") from None
 
 
 def need_pair(name: str, value: Any, parts: str) -> Any:

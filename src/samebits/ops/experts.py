@@ -4,7 +4,6 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling
 
 from samebits.operands import FLOATS, FP8, HALVES, Weight
 from samebits.ops import launch
@@ -18,12 +17,13 @@ from samebits.ops.checks import (
     plan_output,
     restore,
 )
+from samebits.ops.dispatch import Op
 from samebits.ops.experts_launch import ExpertsArgs, Launches, Options, plan_launches
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, allocate
 from samebits.ops.linear import ACTIVATIONS, weight_parts
 from samebits.ops.rows import DYNAMIC_SCALES
 from samebits.reference import experts as reference
-from samebits.settings import check_size
+from samebits.settings import as_python, check_size
 
 
 def experts(
@@ -59,7 +59,7 @@ def experts(
     if x_scale is not None and not isinstance(x_scale, str):
         raise TypeError(f'x_scale is a {type(x_scale).__name__}; it must be None, "token" or "group"')
     options = (formats, blocks, activation, shared, weigh, x_scale, out_dtype, pdl)
-    return _BRIDGE.trace(args, options, [-1])[0] if is_compiling() else run(args, options)
+    return _EXPERTS.call(args, options)
 
 
 def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
@@ -69,7 +69,7 @@ def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
     if plan.launches is not None:
         plan.launches.run(args, out)
     elif out.numel():
-        a, o = ExpertsArgs(*args), Options(*options)
+        a, o = ExpertsArgs(*args), Options(*as_python(options))
         gate_up = reference.Projection(a.gate_up, a.gate_up_scale, a.gate_up_bias, o.blocks[0])
         down = reference.Projection(a.down, a.down_scale, a.down_bias, o.blocks[1])
         settings = (o.activation, o.shared, o.weigh, o.quantize)
@@ -82,7 +82,8 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
     return [((a.x.shape[0], a.down.shape[1]), plan.out)]
 
 
-_BRIDGE = Bridge("experts", run, _results)
+_OPTIONS = ("formats", "blocks", "activation", "shared", "weigh", "x_scale", "out_dtype", "pdl")
+_EXPERTS = Op("experts", run, Bridge("experts", run, _results), _OPTIONS, [-1])
 
 
 class _Plan(NamedTuple):
@@ -136,7 +137,7 @@ def _check(m: ExpertsArgs, o: Options) -> Meta:
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
-    m, o = ExpertsArgs(*restore(key)), Options(*options)
+    m, o = ExpertsArgs(*restore(key)), Options(*as_python(options))
     out = _check(m, o)
     target = launch.target_of(out.device)
     if target is None or not out.shape.numel():

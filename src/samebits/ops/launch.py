@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from samebits.operands import FP8
 from samebits.ops.checks import Meta
@@ -26,6 +25,11 @@ COMPILE_THREADS = min(os.cpu_count() or 1, 16)
 
 # `torch.cuda.current_device` without its wrappers. A build of torch for the CPU has none.
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+# Inductor's way to torch's allocator, which skips the dispatcher. It is private, so a torch may not have it.
+try:
+    from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+except ImportError:
+    _empty_strided_cuda = None
 _RUNTIME = triton.knobs.runtime
 # Triton's launchers are extension modules of one name, and two threads that load them can get each other's.
 _LOADING = threading.Lock()
@@ -77,8 +81,7 @@ def next_power_of_2(n: int) -> int:
 def allocate(meta: Meta) -> torch.Tensor:
     """The tensor that `Meta.fresh` described."""
     shape, strides, dtype, device, _ = meta
-    if device.index is not None and device.index == current_device():
-        # Inductor's way to the same allocator, which skips the dispatcher.
+    if _empty_strided_cuda and device.index is not None and device.index == current_device():
         return _empty_strided_cuda((*shape,), strides, dtype)
     return torch.empty(shape, dtype=dtype, device=device)
 

@@ -5,11 +5,21 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling
 
 from samebits.kernels.linear import LinearArgs
 from samebits.kernels.rows import GROUP
-from samebits.operands import FLOATS, FP8, HALVES, Fp8Weight, Mxfp4Weight, Norm, Scale, Temperature, Weight
+from samebits.operands import (
+    FLOATS,
+    FP8,
+    HALVES,
+    Fp8Weight,
+    Mxfp4Weight,
+    Norm,
+    Scale,
+    Temperature,
+    Weight,
+    norm_parts,
+)
 from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import (
@@ -23,9 +33,10 @@ from samebits.ops.checks import (
     plan_output,
     restore,
 )
+from samebits.ops.dispatch import Op
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, allocate, cdiv
 from samebits.ops.linear_launch import Options, flat_strides, plan_launches
-from samebits.ops.rows import DYNAMIC_SCALES, RowsPlan, norm_parts, plan_rows
+from samebits.ops.rows import DYNAMIC_SCALES, RowsPlan, plan_rows
 from samebits.reference import linear as reference
 from samebits.reference.rows import store
 
@@ -72,7 +83,7 @@ def linear(
         warmth = (temperature.columns, temperature.floor_scale, temperature.attn_scale)
     args = (x, x_scale, norm_weight, data, weight_scale, bias, positions, residual, out_scale, out)
     options = (form, block, eps, dynamic, activation, warmth, out_dtype, pdl)
-    return _BRIDGE.trace(args, options, [-1])[0] if is_compiling() else run(args, options)
+    return _LINEAR.call(args, options)
 
 
 def weight_parts(weight: Weight) -> tuple[str, Any, Any, tuple[int, int] | None]:
@@ -127,7 +138,8 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
     return [(_out_shape(LinearArgs(*args), Options(*options)), plan.out)]
 
 
-_BRIDGE = Bridge("linear", run, _results)
+_OPTIONS = ("weight", "weight.block", "norm.eps", "x_scale", "activation", "temperature", "out_dtype", "pdl")
+_LINEAR = Op("linear", run, Bridge("linear", run, _results), _OPTIONS, [-1])
 
 
 def _out_shape(m: LinearArgs, o: Options) -> list[int]:

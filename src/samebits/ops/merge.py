@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling
 
 from samebits.kernels.merge import MergeArgs, MergeConfig, merge_states_kernel
 from samebits.operands import FLOATS
 from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import Meta, describe, need_choice, need_tensor, plan_output, restore
+from samebits.ops.dispatch import Op
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate, cdiv, next_power_of_2
 from samebits.reference import merge as reference
+from samebits.settings import as_python
 
 # More tensors than this are stacked first, since each one is unrolled in the kernel.
 MAX_TENSORS = 8
@@ -45,7 +46,7 @@ def merge_states(
     stacked = isinstance(outs, torch.Tensor) and isinstance(lses, torch.Tensor)
     first, second = ((outs,), (lses,)) if stacked else (tuple(outs), tuple(lses))
     args, options = first + second + (out,), (len(first), stacked, log_base, out_dtype, pdl)
-    return _BRIDGE.trace(args, options, [-1]) if is_compiling() else _run(args, options)
+    return _MERGE_STATES.call(args, options)
 
 
 def _run(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -65,7 +66,7 @@ def _run(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor,
         stacks = (torch.stack(list(outs)), torch.stack(flat), None)
         real, lse = _run(stacks, (1, True, log_base, out.dtype, pdl))
     else:
-        real, lse = reference.merge_states(list(outs), flat, log_base)
+        real, lse = reference.merge_states(list(outs), flat, as_python(log_base))
     return out.copy_(real), lse.view(plan.lse.shape)
 
 
@@ -76,6 +77,7 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
 
 
 _BRIDGE = Bridge("merge_states", _run, _results, 2)
+_MERGE_STATES = Op("merge_states", _run, _BRIDGE, ("outs", "lses", "log_base", "out_dtype", "pdl"), [-1])
 
 
 class _Plan(NamedTuple):
@@ -109,7 +111,7 @@ def _check(outs: list[Any], lses: list[Any]) -> None:
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
-    count, stacked, log_base, out_dtype, pdl = options
+    count, stacked, log_base, out_dtype, pdl = as_python(options)
     need_choice("pdl", pdl, PDL_MODES)
     if not (isinstance(log_base, int | float) and 1 < log_base < math.inf):
         raise ValueError(f"log_base is {log_base!r}; it must be a number above 1, such as math.e or 2")

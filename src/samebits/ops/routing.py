@@ -5,7 +5,6 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling
 
 from samebits.kernels.ranking import WARP
 from samebits.kernels.routing import RoutingArgs, RoutingConfig, routing_kernel
@@ -13,9 +12,10 @@ from samebits.operands import FLOATS
 from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import Meta, describe, need_choice, need_rows, need_tensor, restore
+from samebits.ops.dispatch import Op
 from samebits.ops.launch import LATENCY_REGISTERS, PDL_MODES, PLANS_KEPT, Launch, allocate, next_power_of_2
 from samebits.reference import routing as reference
-from samebits.settings import check_size
+from samebits.settings import as_python, check_size
 
 MAX_WIDTH, MAX_K = 2048, 32
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
@@ -40,9 +40,7 @@ def topk(x: torch.Tensor, k: int, *, pdl: str = "safe") -> tuple[torch.Tensor, t
 
     The order is that of a stable descending sort: ties go to the lower index, -0 equals +0, and NaN is first.
     """
-    if is_compiling():
-        return _BRIDGE.trace((x, None), (k, None, pdl))
-    return run(x, None, k, None, pdl)
+    return _TOPK.call((x, None), (k, None, pdl))
 
 
 def route(
@@ -65,9 +63,7 @@ def route(
     `scale`. A NaN logit counts as -inf.
     """
     recipe = (score, renormalize, groups, keep_groups, scale)
-    if is_compiling():
-        return _BRIDGE.trace((logits, bias), (k, recipe, pdl))
-    return run(logits, bias, k, recipe, pdl)
+    return _ROUTE.call((logits, bias), (k, recipe, pdl))
 
 
 def run(
@@ -89,6 +85,7 @@ def run(
     if plan.launch is not None:
         plan.launch((x, bias, values, indices))
     elif values.numel():
+        k, recipe = as_python((k, recipe))
         found = reference.topk(x, k) if recipe is None else reference.route(x, bias, k, *recipe)
         values.copy_(found[0])
         indices.copy_(found[1])
@@ -101,7 +98,14 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
     return (shape, plan.values), (shape, plan.indices)
 
 
-_BRIDGE = Bridge("routing", lambda args, options: run(*args, *options), _results, 2)
+def _run_flat(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+    (x, bias), (k, recipe, pdl) = args, options
+    return run(x, bias, k, recipe, pdl)
+
+
+_BRIDGE = Bridge("routing", _run_flat, _results, 2)
+_OPTIONS = ("k", Recipe._fields, "pdl")
+_TOPK, _ROUTE = Op("topk", _run_flat, _BRIDGE, _OPTIONS), Op("route", _run_flat, _BRIDGE, _OPTIONS)
 
 
 class _Plan(NamedTuple):
@@ -129,6 +133,7 @@ def _check_recipe(logits: Meta, bias: Any, k: int, r: Recipe) -> None:
 
 @functools.lru_cache(PLANS_KEPT, typed=True)
 def _plan(key: tuple[Any, ...], k: int, fields: tuple[Any, ...] | None, pdl: str, warps: int) -> _Plan:
+    k, fields = as_python((k, fields))
     (x, bias), recipe = restore(key), None if fields is None else Recipe(*fields)
     name, dtypes = ("x", (*FLOATS, torch.int32)) if recipe is None else ("logits", FLOATS)
     need_choice("pdl", pdl, PDL_MODES)

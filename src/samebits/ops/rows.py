@@ -4,10 +4,9 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling
 
 from samebits.kernels.rows import GROUP, LANES, RowsArgs, RowsConfig, rows_kernel
-from samebits.operands import FLOATS, FP8, Norm, Scale
+from samebits.operands import FLOATS, FP8, Norm, Scale, norm_parts
 from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import (
@@ -21,6 +20,7 @@ from samebits.ops.checks import (
     plan_output,
     restore,
 )
+from samebits.ops.dispatch import Op
 from samebits.ops.launch import (
     LATENCY_REGISTERS,
     PDL_MODES,
@@ -42,7 +42,7 @@ def rms_norm(
     if not isinstance(norm, Norm):
         raise TypeError(f"norm is a {type(norm).__name__}; it must be a samebits.Norm")
     args, options = (x, norm.weight, None, out), (norm.eps, None, pdl)
-    return (_BRIDGE.trace(args, options, [-1]) if is_compiling() else run(args, options))[0]
+    return _RMS_NORM.call(args, options)[0]
 
 
 def quantize(
@@ -63,18 +63,8 @@ def quantize(
         need_choice("scale", scale, DYNAMIC_SCALES)
     mode, static = (scale, None) if isinstance(scale, str) else ("static", as_scale(scale))
     args, options = (x, weight, static, out), (eps, mode, pdl)
-    if not is_compiling():
-        return run(args, options)
-    stored, found = _BRIDGE.trace(args, options, [-1])
+    stored, found = _QUANTIZE.call(args, options)
     return stored, found if static is None else static
-
-
-def norm_parts(norm: Norm | None, name: str = "norm") -> tuple[torch.Tensor | None, float | None]:
-    if norm is None:
-        return None, None
-    if not isinstance(norm, Norm):
-        raise TypeError(f"{name} is a {type(norm).__name__}; it must be a samebits.Norm")
-    return norm.weight, norm.eps
 
 
 def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
@@ -112,7 +102,7 @@ class RowsPlan(NamedTuple):
 
 def _run_apart(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
     """Without a static scale among the results, since an operator may not return its argument."""
-    out, scale = run(args, options)
+    out, scale = _plan(describe(args), options).run(*args)
     return out, scale if args[2] is None else None
 
 
@@ -122,6 +112,9 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
 
 
 _BRIDGE = Bridge("rows", _run_apart, _results, 2)
+_OPTIONS = ("norm.eps", "scale", "pdl")
+_RMS_NORM = Op("rms_norm", run, _BRIDGE, _OPTIONS, [-1])
+_QUANTIZE = Op("quantize", _run_apart, _BRIDGE, _OPTIONS, [-1])
 
 
 def _scale_shape(shape: torch.Size, mode: str | None) -> tuple[int, ...]:

@@ -4,7 +4,6 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling
 
 from samebits.kernels.sample import (
     BLOCK,
@@ -20,6 +19,7 @@ from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example
 from samebits.ops.cache import INDEX
 from samebits.ops.checks import Meta, describe, need_choice, need_pair, need_tensor, restore, strides_of
+from samebits.ops.dispatch import Op
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate, cdiv
 from samebits.reference import sample as reference
 from samebits.settings import SETTINGS, check_setting
@@ -55,7 +55,7 @@ def sample(
     settings = (None if greedy else temperature, top_k, top_p, min_p, seed, sample_index, position)
     tokens, scores = (None, None) if out is None else need_pair("out", out, "(tokens, log-probabilities)")
     args = (logits, *settings, None if tempered is False else tempered, None, tokens, scores)
-    return _BRIDGE.trace(args, pdl, [-2, -1]) if is_compiling() else _run(args, pdl)
+    return _SAMPLE.call(args, pdl)
 
 
 def logprobs(
@@ -69,13 +69,13 @@ def logprobs(
     if not isinstance(tokens, torch.Tensor):
         raise TypeError(f"tokens is a {type(tokens).__name__}; it must be a tensor")
     args = (logits, temperature, *[None] * 7, tokens, None, None)
-    return (_BRIDGE.trace(args, pdl) if is_compiling() else _run(args, pdl))[1]
+    return _LOGPROBS.call(args, pdl)[1]
 
 
 def _as_tensor(name: str, value: Any, logits: Any) -> Any:
     if not isinstance(logits, torch.Tensor):
         return value
-    check_setting(name, value)
+    value = check_setting(name, value)
     return torch.full(logits.shape[:1], value, dtype=_DTYPES[SETTINGS[name].kind][0], device=logits.device)
 
 
@@ -114,6 +114,8 @@ def _results(args: tuple[Any, ...], pdl: str) -> Results:
 
 
 _BRIDGE = Bridge("sample", _run, _results, 2)
+_SAMPLE = Op("sample", _run, _BRIDGE, "pdl", [-2, -1])
+_LOGPROBS = Op("logprobs", _run, _BRIDGE, "pdl")
 
 
 class _Plan(NamedTuple):
