@@ -3,14 +3,13 @@
 import copy
 from typing import Any
 
-import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from samebits.checkpoint.families import FAMILIES, Family
 from samebits.checkpoint.names import Names
 from samebits.checkpoint.options import need_option
+from samebits.checkpoint.rope import read_rope
 from samebits.models.spec import Mixture, Spec
 from samebits.ops.cache import MAX_HEAD_SIZE, WIDE_LATENT
 from samebits.ops.routing import MAX_K, MAX_WIDTH
@@ -22,8 +21,6 @@ ACTIVATIONS = {
     "gelu_new": "geglu_tanh",
     "gelu_pytorch_tanh": "geglu_tanh",
 }
-# "dynamic" and "longrope" change with the longest sequence of a batch, so they could not give the same bits.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 # Options that would change the arithmetic, with the values that leave it alone.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (None, False),
@@ -95,30 +92,6 @@ def _with_defaults(config: dict[str, Any]) -> Any:
         raise ValueError(f"the config is not valid: {' '.join(str(error).split())}") from error
 
 
-def _rope_frequencies(c: Any, kind: str, head_dim: int) -> tuple[torch.Tensor, float]:
-    if kind != "default":
-        return ROPE_INIT_FUNCTIONS[kind](c, torch.device("cpu"))
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-    return 1 / c.rope_parameters["rope_theta"] ** exponents, 1.0
-
-
-def _rope(c: Any, head_dim: int) -> dict[str, Any]:
-    rope = c.rope_parameters
-    kind, context = rope.get("rope_type"), c.max_position_embeddings
-    need_option("rope_type", kind, ROPE_TYPES)
-    need_option("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1))
-    try:
-        frequencies, factor = _rope_frequencies(c, kind, head_dim)
-        if not frequencies.isfinite().all():
-            raise ValueError("a frequency is not finite")
-    except (ArithmeticError, TypeError, ValueError) as error:
-        raise ValueError(f"the config's RoPE parameters, {rope}, are not valid: {error}") from error
-    if kind == "yarn":
-        # Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings as it was.
-        context = max(context, int(rope["original_max_position_embeddings"] * (rope["factor"] or 1)))
-    return {"context": context, "rope_frequencies": tuple(frequencies.tolist()), "rope_factor": float(factor)}
-
-
 def _check_heads(spec: Spec) -> None:
     sizes = range(16, MAX_HEAD_SIZE + 1, 16)
     if spec.latent:
@@ -174,7 +147,7 @@ def read_spec(config: dict[str, Any]) -> Spec:
         "activation": ACTIVATIONS[c.hidden_act],
         "tied": c.tie_word_embeddings,
     }
-    spec = Spec(**usual | _rope(c, head_dim) | family.fields(c))
+    spec = Spec(**usual | read_rope(c, head_dim) | family.fields(c))
     _check_heads(spec)
     if spec.mixture:
         _check_mixture(spec.mixture)

@@ -1,5 +1,6 @@
 """The attention function, and the layer and the rotary embedding that lead up to it."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -54,11 +55,19 @@ def attend(
     return out.view(query.shape[0], -1, *out.shape[1:]), None
 
 
+@functools.cache
+def _frequencies_on(device: torch.device, frequencies: tuple[float, ...]) -> torch.Tensor:
+    return torch.tensor(frequencies, dtype=torch.float32, device=device)
+
+
 def rotary_forward(module: Any, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Angles are rounded as in `Rope.make_table`. Latent attention gets transformers' (cos, sin)."""
-    angles = (position_ids.expand(x.shape[:2])[..., None].float() * module.inv_freq.float()).double()
-    table = (torch.cat([angles.cos(), angles.sin()], 2) * module.attention_scaling).float()
-    if mark_of(module).spec.latent:
+    # The module's own `inv_freq` has the host's last bits, and `model.to(dtype)` rounds it to 16 bits.
+    spec = mark_of(module).spec
+    frequencies = _frequencies_on(x.device, spec.rope_frequencies)
+    angles = (position_ids.expand(x.shape[:2])[..., None].float() * frequencies).double()
+    table = (torch.cat([angles.cos(), angles.sin()], 2) * spec.rope_factor).float()
+    if spec.latent:
         return tuple(half.repeat(1, 1, 2) for half in table.to(x.dtype).chunk(2, 2))
     tokens = x.shape[:2].numel()
     starts = torch.arange(0, 2 * tokens, tokens, dtype=torch.int32, device=x.device)
