@@ -6,10 +6,10 @@ import sys
 import pytest
 import torch
 from torch import nn
-from transformers import DynamicCache, StaticCache
+from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 
 from samebits.integrations.transformers import patch
-from tests.support.checkpoints import TOKENS, tiny_model
+from tests.support.checkpoints import TOKENS, save_tiny, tiny_model
 from tests.support.moe_checkpoints import MIXTURES
 
 pytestmark = pytest.mark.large
@@ -193,3 +193,12 @@ print(["samebits" in table() for table in (AttentionInterface, AttentionMaskInte
 """
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed.strip() == "[False, False, False]"
+
+
+@torch.no_grad()
+def test_a_loaded_model_stays_patched_through_train_and_eval(tmp_path):
+    """With the kernels package, `from_pretrained` turns on hub kernels, which each switch chooses again."""
+    model = patch(AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path)))
+    want = model(PROMPT).logits
+    assert torch.equal(model.train().eval()(PROMPT).logits, want)
+    assert not model.use_kernels

@@ -102,6 +102,12 @@ def patch(model: Model) -> Model:
             stacklevel=2,
         )
 
+    # With the kernels package, transformers turns hub kernels on at loading. Each switch between `train` and
+    # `eval` would then choose forward passes again, and drop ours.
+    for module in forwards:
+        if isinstance(module, PreTrainedModel) and module.use_kernels:
+            module.use_kernels = False
+
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, make_layout)
     ExpertsInterface.register(NAME, experts_forward)

@@ -57,8 +57,8 @@ def check_state(name: str, module: nn.Module) -> None:
     mark = own.get(ATTRIBUTE)
     if own.get("forward") is not (mark and mark.forward):
         raise ValueError(
-            f"{name} has had its forward replaced, as by a device map with offloading or by hub kernels; "
-            "samebits cannot answer for its bits"
+            f"{name} has had its forward replaced, as by a device map with offloading or by hub kernels "
+            "(load with use_kernels=False); samebits cannot answer for its bits"
         )
     if (own["_forward_hooks"] or own["_forward_pre_hooks"]) and name.rpartition(".")[2] in _FUSED:
         raise ValueError(f"{name} has a hook, which would never run, since it is fused with its neighbours")
