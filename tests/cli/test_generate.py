@@ -1,20 +1,20 @@
 """`samebits generate`."""
 
+import csv
+import io
 import json
+import os
+import sys
 from dataclasses import replace
 
 import pytest
 
 import samebits as sb
-from samebits.cli import generate
-from tests.support.commands import PARAMS, SEEDED, user
+from samebits.cli import batch
+from tests.support.commands import PARAMS, SEEDED, read_results, user
 from tests.support.prompts import MODEL
 
 pytestmark = pytest.mark.large
-
-
-def read_results(text):
-    return sorted(map(json.loads, text.splitlines()), key=lambda row: (row["index"], row["sample"]))
 
 
 @pytest.mark.real_model
@@ -35,7 +35,7 @@ def test_a_drawn_seed_is_shown_and_repeats_the_text(samebits):
 
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
 def test_a_bom_crlf_and_blank_lines_change_nothing(tiny, llm, tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(generate, "WINDOW", 2)
+    monkeypatch.setattr(batch, "WINDOW", 2)
     prompts = ["the fox", " naïve\u2028dog ", "home"]
     lines = (
         [json.dumps({"prompt": p}, ensure_ascii=False) for p in prompts] if suffix == ".jsonl" else prompts
@@ -70,6 +70,7 @@ def test_json_lines_carry_ids_and_settings(tiny, llm, tmp_path):
         (b'"hi"', "must be an object"),
         (b'{"prompt": "a", "messages": []}', "either"),
         (b'{"prompt": "a", "temprature": 1}', "'temprature' is not a field"),
+        (b'{"prompt": "a", "x": %s}' % (b"[" * 100_000), "nested too deeply"),
         (b'{"prompt": "a", "top_p": 2}', "top_p is 2"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b'{"prompt": null}', "prompt must be a string"),
@@ -105,9 +106,54 @@ def test_each_result_is_on_disk_before_the_next_starts(tiny, tmp_path, monkeypat
         written.append(len(read_results(output.read_text())))
         return submit(*arguments)
 
-    monkeypatch.setattr(generate, "WINDOW", 1)
+    monkeypatch.setattr(batch, "WINDOW", 1)
     monkeypatch.setattr(sb.LLM, "submit", look_and_submit)
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("FORCE_COLOR", "1")
     status, printed = tiny("generate", "a", "b", "c", "--output", output, *SEEDED)
     assert (status, written) == (0, [0, 1, 2]) and "3/3" in printed.err
+
+
+def test_every_format_gives_the_same_results(tiny, llm, tmp_path, monkeypatch):
+    rows = [
+        {"prompt": 'the "fox", again', "text": "mine", "n": 2},
+        {"prompt": "two\nlines", "text": "", "n": 1},
+    ]
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    (tmp_path / "lines.txt").write_text(lines)
+    (tmp_path / "array.json").write_text(json.dumps(rows, indent=2))
+    with (tmp_path / "table.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
+    reading, writing = os.pipe()
+    with open(writing, "w") as pipe:
+        pipe.write(lines)
+    want = llm.chat([[user(row["prompt"])] for row in rows], [replace(PARAMS, n=2), PARAMS])
+    with open(reading):
+        for source in (*tmp_path.iterdir(), "-", f"/dev/fd/{reading}"):
+            status, printed = tiny("generate", "--input", source, *SEEDED)
+            got = read_results(printed.out)
+            assert status == 0 and '"extra": text' in printed.err
+            assert [(row["text"], row["logprobs"]) for row in got] == [(w.text, w.logprobs) for w in want]
+            assert [row["extra"] for row in got] == [{"text": "mine"}, {"text": "mine"}, {"text": ""}]
+
+
+def test_openai_batch_lines_run_as_their_endpoint_would(tiny, llm, tmp_path):
+    bodies = {"chat/completions": {"messages": [user("the fox")]}, "completions": {"prompt": "the fox"}}
+    lines = [
+        json.dumps({"custom_id": url, "method": "POST", "url": f"/v1/{url}", "body": {"model": "m", **body}})
+        for url, body in bodies.items()
+    ]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    got = read_results(tiny("generate", "--input", source, *SEEDED)[1].out)
+    want = llm.chat([user("the fox")], PARAMS) + llm.generate("the fox", PARAMS)
+    assert [row["custom_id"] for row in got] == list(bodies)
+    assert [row["logprobs"] for row in got] == [done.logprobs for done in want]
+
+
+def test_a_result_says_what_made_it(tiny, llm, tmp_path, monkeypatch):
+    monkeypatch.setattr(sb.LLM, "revision", "c0ffee")
+    assert tiny("generate", "a", "--output", tmp_path / "out", *SEEDED)[0] == 0
+    (row,) = read_results((tmp_path / "out").read_text())
+    assert (row["fingerprint"], row["revision"], row["format_version"]) == (llm.fingerprint, "c0ffee", 2)
+    assert row["settings"] == {"max_tokens": 5, "temperature": 1, "seed": 2}

@@ -22,6 +22,8 @@ pytestmark = pytest.mark.large
         (["generate", "--model", "x"], "either prompts or --input"),
         (["generate", "--model", "x", "--input", "no-such.txt"], "no-such.txt"),
         (["generate", "--model", "x", "hi", "--output", "no/such/out.jsonl"], "a folder that exists"),
+        (["generate", "--model", "x", "hi", "--resume"], "--resume needs --output"),
+        (["chat", "--model", "x", "--top-p", 2], "top_p is 2.0"),
         (["chat", "--model", "x", "--max-batch", 0], "max_batch is 0"),
         (["verify", "--model", "./no/such/folder"], "no/such/folder"),
         (["bench", "lunar"], "suite is 'lunar'"),
@@ -44,3 +46,12 @@ def test_the_options_reach_the_engine(tiny, folder):
     want = sb.LLM(folder, "cpu", torch.float16, "int8").generate(["the", "fox"], PARAMS)
     assert (status, printed.out) == (0, f"{want[0].text}\n\n{want[1].text}\n")
     assert (made.call_args.kwargs["speculate"], made.call_args.kwargs["prefix_cache"]) == ("auto", False)
+
+
+def test_the_revision_and_date_reach_the_engine(samebits):
+    with mock.patch("samebits.cli.options.LLM", side_effect=ValueError("far enough")) as made:
+        samebits("generate", "hi", "--model", "x", "--revision", "v2", "--date", "2024-02-29")
+        samebits("generate", "hi", "--model", "x")
+    given, plain = (call.kwargs for call in made.call_args_list)
+    assert (given["revision"], given["date"]) == ("v2", "2024-02-29")
+    assert plain.keys().isdisjoint({"revision", "date"})

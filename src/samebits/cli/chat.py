@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from samebits import LLM, SamplingParams
-from samebits.cli.generate import NOT_FINITE, show_drawn_seed
+from samebits.cli.generate import show_drawn_seed
+from samebits.cli.inputs.entry import located
 from samebits.cli.options import EngineOptions, SamplingOptions
-from samebits.cli.prompts import located
+from samebits.engine.request import NOT_FINITE
 
 
 def chat(
@@ -19,11 +20,17 @@ def chat(
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
 ) -> None:
     """Talk to a model, a line a turn. /clear starts afresh, Ctrl-C cuts an answer short, and Ctrl-D ends."""
-    params, llm = sampling.params(), engine.load(1)
+    # A bad option is refused before the model loads.
+    sampling.params()
     opening = [] if system is None else [{"role": "system", "content": system}]
-    # A model that cannot chat is refused before anything is typed.
-    with located(engine.model):
-        llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])
+    with engine.load(1) as llm:
+        # A model that cannot chat is refused before anything is typed.
+        with located(engine.model):
+            llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])
+        _converse(llm, opening, sampling.params(**llm.sampling_defaults))
+
+
+def _converse(llm: LLM, opening: list[dict[str, str]], params: SamplingParams) -> None:
     messages = opening
     for line in _lines():
         if line == "/clear":

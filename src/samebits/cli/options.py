@@ -29,6 +29,7 @@ Quantize = Annotated[
 @dataclass(frozen=True)
 class EngineOptions:
     model: Annotated[str, _engine("A Hugging Face Hub id, or a folder.")]
+    revision: Annotated[str | None, _engine("A branch, tag or commit on the Hub. By default main.")] = None
     device: Annotated[str | None, _engine("cpu, cuda or cuda:N. By default the GPU, if any.")] = None
     dtype: Annotated[Literal["bfloat16", "float16"] | None, _engine("By default the checkpoint's.")] = None
     kv_dtype: Annotated[Literal["fp8", "int8"] | None, _engine("Store the cache in 8 bits.")] = None
@@ -38,6 +39,9 @@ class EngineOptions:
     cache_tokens: Annotated[int | None, _engine("The cache's size. By default from free memory.")] = None
     prefix_cache: Annotated[bool, _engine("Reuse the cache of prompts that start alike.")] = True
     graphs: Annotated[bool, _engine("Run each decode step as one CUDA graph.")] = True
+    date: Annotated[
+        str | None, _engine("What chat templates are told: today or YYYY-MM-DD. By default a fixed day.")
+    ] = None
 
     def keywords(self) -> dict[str, Any]:
         """For `LLM`, which has the defaults of those that were not given."""
@@ -55,16 +59,24 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    max_tokens: Annotated[int, _sampling("The most tokens to add.")] = SamplingParams.max_tokens
-    temperature: Annotated[float, _sampling("0 is greedy.")] = 0.0
-    top_k: Annotated[int, _sampling("Keep this many of the likeliest tokens; 0 keeps all.")] = 0
-    top_p: Annotated[float, _sampling("Keep the likeliest tokens up to this mass.")] = 1.0
-    min_p: Annotated[float, _sampling("Keep tokens at least this likely, beside the best.")] = 0.0
+    """An option that was not given is None."""
+
+    max_tokens: Annotated[
+        int | None, _sampling(f"The most tokens to add. By default {SamplingParams.max_tokens}.")
+    ] = None
+    temperature: Annotated[
+        float | None, _sampling("0 is greedy, which is the default unless chat's model has its own.")
+    ] = None
+    top_k: Annotated[int | None, _sampling("Keep this many of the likeliest tokens; 0 keeps all.")] = None
+    top_p: Annotated[float | None, _sampling("Keep the likeliest tokens up to this mass.")] = None
+    min_p: Annotated[float | None, _sampling("Keep tokens at least this likely, beside the best.")] = None
     seed: Annotated[int | None, _sampling("Drawn, and shown, if not given.")] = None
     stop: Annotated[list[str] | None, _sampling("End before this text. Repeatable.")] = None
 
-    def params(self) -> SamplingParams:
-        return SamplingParams(**{**asdict(self), "stop": self.stop or ()})
+    def params(self, **defaults: Any) -> SamplingParams:
+        """Options that were not given come from `defaults`, or else from `SamplingParams`."""
+        given = {name: value for name, value in asdict(self).items() if value not in (None, [])}
+        return SamplingParams(**defaults | given)
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -21,7 +21,10 @@ def verify(
 ) -> None:
     """Check on this model and machine that batching, caching and speculation change no bit."""
     verifier = Verifier(**engine.keywords(), requests=requests)
-    table = Table("Check", "Result", "Detail", title=escape(f"{engine.model}, {verifier.fingerprint}"))
+    revision = f", revision {verifier.revision}" if verifier.revision else ""
+    table = Table(
+        "Check", "Result", "Detail", title=escape(f"{engine.model}, {verifier.fingerprint}{revision}")
+    )
     failures = 0
     with Console(stderr=True).status("Verifying") as status:
         for name, check in verifier.checks().items():

@@ -1,0 +1,104 @@
+"""Sorts a record's fields into its prompt, its settings, and the data that its results carry."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Collection
+from typing import Any
+
+from samebits.cli.inputs import openai_batch
+from samebits.cli.inputs.entry import Entry
+from samebits.engine.request import SamplingParams
+
+Record = dict[str, Any]
+
+# Each setting is listed with its default.
+SETTINGS = vars(SamplingParams())
+INTEGER_SETTINGS = {name for name, default in SETTINGS.items() if type(default) is int} | {"seed"}
+PROMPT_FIELDS, ID_FIELDS = ("prompt", "messages"), ("id", "custom_id")
+FIELDS = {*PROMPT_FIELDS, *ID_FIELDS, *SETTINGS}
+# Other programs have these names for our fields.
+SYNONYMS = {
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "max_length": "max_tokens",
+    "temp": "temperature",
+    "do_sample": "temperature",
+    "num_return_sequences": "n",
+    "num_samples": "n",
+    "random_seed": "seed",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+    "system": "messages",
+    "system_prompt": "messages",
+}
+# These would change an answer in other programs, so they are not data even where they are not settings.
+FOREIGN_SETTINGS = {*openai_batch.NEUTRAL, "repetition_penalty", "min_tokens", "num_beams", "sampling_params"}
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _meant_field(name: str) -> str | None:
+    """The field that a name is likely to be a slip for."""
+    known = {_letters(each): each for each in (*SETTINGS, *SYNONYMS)}
+    letters = _letters(name)
+    close = difflib.get_close_matches(letters, known, n=1, cutoff=0.8)
+    # Two swapped letters make a short name too unlike the right one to count as close.
+    close += [each for each in known if each[0] == letters[:1] and sorted(each) == sorted(letters)]
+    if close:
+        return SYNONYMS.get(known[close[0]], known[close[0]])
+    return letters if letters in PROMPT_FIELDS else None
+
+
+class EntryBuilder:
+    """Makes entries whose settings replace those in `params`. The `kept` fields are always data."""
+
+    def __init__(self, params: SamplingParams, raw: bool = False, kept: Collection[str] = ()) -> None:
+        self.kept = frozenset(kept)
+        self.extra_names: dict[str, str] = {}  # Entries share one copy of each name.
+        self._params, self._raw = params, raw
+
+    def build(self, place: str, record: Record) -> Entry:
+        raw = self._raw
+        if openai_batch.is_request(record):
+            record, raw = openai_batch.flatten(record, SETTINGS), True
+        given = {name: value for name, value in record.items() if name in FIELDS and name not in self.kept}
+        extra = {self._extra_name(name): value for name, value in record.items() if name not in given}
+        prompt, messages = given.get("prompt"), given.get("messages")
+        if prompt is None and messages is None and "prompt" in given:
+            raise ValueError("prompt must be a string or a list of token ids")
+        if (prompt is None) == (messages is None):
+            names = ", ".join(map(repr, list(record)[:10])) or "none"
+            raise ValueError(f'it must have either "prompt" or "messages"; its fields are {names}')
+        carried = {name: given[name] for name in ID_FIELDS if name in given}
+        if extra:
+            carried["extra"] = extra
+        return Entry(place, self._params_of(given), carried, prompt, messages, raw)
+
+    def _params_of(self, given: Record) -> SamplingParams:
+        settings = {}
+        for name in given.keys() & SETTINGS:
+            value = given[name]
+            # Data frames write a column of integers that has gaps as floats and nulls.
+            if (
+                name in INTEGER_SETTINGS
+                and type(value) is float
+                and value.is_integer()
+                and abs(value) < 2**53
+            ):
+                value = int(value)
+            if value is not None or SETTINGS[name] is None:
+                settings[name] = value
+        return dataclasses.replace(self._params, **settings) if settings else self._params
+
+    def _extra_name(self, name: str) -> str:
+        if name not in self.extra_names and name not in self.kept:
+            keep = f"or pass --keep {name!r} to carry it through as data"
+            if name in FOREIGN_SETTINGS:
+                raise ValueError(f"{name!r} is not a setting here; remove it, {keep}")
+            if meant := _meant_field(name):
+                raise ValueError(f"{name!r} is not a field; use {meant!r}, {keep}")
+        return self.extra_names.setdefault(name, name)
