@@ -175,6 +175,23 @@ def test_a_file_that_generate_did_not_leave_is_refused(resume, whole, spoil, mes
         resume(spoil(whole))
 
 
+def test_only_version_1_may_have_another_date(resume, llm):
+    prompts = '{"id": "a", "prompt": "the fox"}'
+    ids = llm.tokenizer.encode("03 Feb 2001\nuser: the fox<end>assistant:", add_special_tokens=False)
+    old = edited((DATA / "results-0.4.0.jsonl").read_bytes(), prompt_token_ids=ids).splitlines(keepends=True)[
+        0
+    ]
+    assert resume(old, prompts) == old
+    with pytest.raises(ValueError, match="pass the first run's --date"):
+        resume(edited(resume(b"", prompts), prompt_token_ids=ids), prompts)
+
+
+def test_a_raw_text_with_its_own_bos_resumes(resume):
+    prompts = '{"prompt": "<end>the fox", "n": 2}'
+    lines = resume(b"", prompts, raw=True).splitlines(keepends=True)
+    assert sorted(resume(lines[1], prompts, raw=True).splitlines(keepends=True)) == sorted(lines)
+
+
 def test_another_revision_is_refused(resume, whole, monkeypatch):
     monkeypatch.setattr(sb.LLM, "revision", "beef")
     with pytest.raises(ValueError, match="pass --revision c0ffee"):
@@ -198,7 +215,6 @@ def test_an_earlier_failure_still_fails_the_command(resume, whole):
     [
         (["--max-batch", 1], None),
         (["--kv-dtype", "int8"], "other log-probabilities"),
-        (["--date", "2001-02-03"], "pass the first run's --date"),
         (["--raw"], "or --raw"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import math
 import re
+from unittest import mock
 
 import pytest
 
@@ -36,3 +37,11 @@ def test_verify_fails_on_one_changed_bit(tiny, monkeypatch):
     assert status.startswith("samebits: 2 of ") and "request 2, token 47" in printed.out
     failed = [name for name, result in verdicts(printed.out).items() if result == "fail"]
     assert failed == ["Rescoring", "Beam search"]
+
+
+def test_verify_shows_the_revision_beside_the_fingerprint(samebits):
+    verifier = mock.Mock(fingerprint="sm90", revision="c0ffee", checks=dict)
+    with mock.patch("samebits.cli.verify.Verifier", return_value=verifier) as made:
+        status, printed = samebits("verify", "--model", "x", "--revision", "v2")
+    assert status == 0 and "x, sm90, revision c0ffee" in " ".join(printed.out.split())
+    assert made.call_args.kwargs["revision"] == "v2"

@@ -43,14 +43,15 @@ def _letters(name: str) -> str:
 
 def _meant_field(name: str) -> str | None:
     """The field that a name is likely to be a slip for."""
-    known = {_letters(each): each for each in (*SETTINGS, *SYNONYMS)}
+    known = {_letters(each): each for each in SETTINGS}
     letters = _letters(name)
     close = difflib.get_close_matches(letters, known, n=1, cutoff=0.8)
     # Two swapped letters make a short name too unlike the right one to count as close.
     close += [each for each in known if each[0] == letters[:1] and sorted(each) == sorted(letters)]
     if close:
-        return SYNONYMS.get(known[close[0]], known[close[0]])
-    return letters if letters in PROMPT_FIELDS else None
+        return known[close[0]]
+    synonyms = {_letters(theirs): ours for theirs, ours in SYNONYMS.items()}
+    return letters if letters in PROMPT_FIELDS else synonyms.get(letters)
 
 
 class EntryBuilder:
