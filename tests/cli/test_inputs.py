@@ -74,7 +74,12 @@ def test_each_form_gives_the_same_entries(read, name, content):
 
 @pytest.mark.parametrize(
     "prompts",
-    [["[INST] Hi [/INST]", "b"], ["{name} is here", "[1] A note"], ["Define:", "prompt"], ["a,b", "c,d"]],
+    [
+        ["[INST] Hi [/INST]", "b"],
+        ["{name} is here", "[1] A note"],
+        ["Define:", "prompt"],
+        ["Hi, Al", "Hi, Jo"],
+    ],
 )
 def test_text_that_has_brackets_or_commas_stays_text(read, prompts):
     assert [entry.prompt for entry in read("in.txt", "\n".join(prompts))] == prompts
@@ -155,6 +160,8 @@ def test_openai_bodies_become_settings(read):
         ("in.txt", "\n \n", "has no prompts"),
         ("in.txt", "prompt\nHi\n", "pass --format csv or --format text"),
         ("in.txt", "Be kind, prompt, and brief\nHi\n", "pass --format csv or --format text"),
+        ("in.txt", "question,answer\nWhy?,So.\n", "pass --format csv or --format text"),
+        ("in.txt", f"```json\n{json.dumps(ROWS, indent=1)}\n```", "line 1: not JSON"),
         ("in.txt", "# Notes\n" + LINES, "line 1: not JSON .* --format text"),
         ("in.txt", '{"question": "a"}', "its fields are 'question'.* --format text"),
         ("in.json", "[]", "has no prompts"),

@@ -66,10 +66,7 @@ def _format_of(text: str, name: str) -> Format:
     if tables.is_regular(text):
         return "csv"
     if tables.resembles(text):
-        raise ValueError(
-            f'{name} may be a table with a "prompt" column, or a prompt a line; '
-            "pass --format csv or --format text"
-        )
+        raise ValueError(f"{name} may be a table, or a prompt a line; pass --format csv or --format text")
     return "text"
 
 

@@ -12,9 +12,10 @@ from samebits.cli.inputs.fields import Record
 MAX_DEPTH = 64
 # Files that were joined end to end leave their byte-order marks between values.
 GAP = re.compile(r"[\s\ufeff]*")
-# The first matches the start of an object or an array, but not a prompt such as "[INST] Hi" or "{name} is".
+# This matches the start of an object or an array, but not a prompt such as "[INST] Hi" or "{name} is".
 OPENING = re.compile(r"""\s*(\{\s*["'}]|\[\s*["{\[\]])""")
-RECORD_LINE = re.compile(r'^[ \t]*\{.*"(prompt|messages)"[ \t]*:', re.MULTILINE)
+# This finds a prompt's field in JSON that has a comment or a Markdown fence above it.
+RECORD_LINE = re.compile(r'^[ \t]*(\[?\{.*)?"(prompt|messages)"[ \t]*:', re.MULTILINE)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

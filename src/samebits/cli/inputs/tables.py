@@ -18,6 +18,8 @@ DELIMITERS = ",\t;|"
 # A spreadsheet may have a title and notes above its header, which is looked for in so many lines.
 HEADER_LINES = 20
 LINE = re.compile(r".*\n|.+")
+# A first line such as "question,answer" is a header, though it lacks the column that is needed.
+BARE_NAMES = re.compile(r'"?[A-Za-z_]\w*"?([,;\t]"?[A-Za-z_]\w*"?)+\n.', re.ASCII)
 # Three zeros are left out, because 1.000 may be a thousand.
 INTEGER = re.compile(r"([+-]?\d+)([.,]00?)?")
 DECIMAL = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
@@ -31,7 +33,7 @@ class Header(NamedTuple):
 
 
 def resembles(text: str) -> bool:
-    return _find_header(text) is not None
+    return bool(BARE_NAMES.match(text) or _find_header(text))
 
 
 def is_regular(text: str) -> bool:
