@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from samebits.ops import attention_rule
+from samebits.ops.attention import rule as attention_rule
 from samebits.ops.launch import Launch, Target
 from tests.support import interpreter
 from tests.support.backends import routed_to

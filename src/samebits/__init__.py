@@ -7,12 +7,12 @@ from samebits.engine.request import Completion, SamplingParams, Update
 from samebits.llm import LLM
 from samebits.numerics import NUMERICS_VERSION, fingerprint
 from samebits.operands import Fp8Weight, Mxfp4Weight, Norm, Rope, Temperature
-from samebits.ops.append import append_kv
-from samebits.ops.attention import attention
-from samebits.ops.experts import experts
-from samebits.ops.linear import linear
-from samebits.ops.merge import merge_states
-from samebits.ops.routing import route, topk
+from samebits.ops.attention.append import append_kv
+from samebits.ops.attention.merge import merge_states
+from samebits.ops.attention.op import attention
+from samebits.ops.experts.op import experts
+from samebits.ops.experts.routing import route, topk
+from samebits.ops.linear.op import linear
 from samebits.ops.rows import quantize, rms_norm
 from samebits.ops.sample import logprobs, sample
 

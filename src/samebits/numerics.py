@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 import triton
 
+from samebits.cpu.fixed import compiled
 from samebits.ops.launch import pick_device, target_of
-from samebits.reference.fixed import compiled
 
 # Raised by any change to the bits of a result.
 NUMERICS_VERSION = 5

@@ -220,9 +220,9 @@ class Verifier:
         """Singly too, because a full batch gets no drafts."""
         want, llm = self._want, self._engine(speculate=speculate)
         scheduler = llm.engine.scheduler
-        assert scheduler.pace is not None
+        assert scheduler.policy is not None
         # Drafts are checked even if they are too slow to pay.
-        scheduler.pace = scheduler.pace.free()
+        scheduler.policy = scheduler.policy.free()
         got = self._singly(llm) + llm.generate(self._prompts, self._params)
         stats = llm.stats()
         return compare(

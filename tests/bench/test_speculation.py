@@ -6,7 +6,7 @@ import pytest
 
 from samebits.bench import speculation
 from samebits.checkpoint import load
-from samebits.engine.pacing import Form
+from samebits.engine.draft_policy import DraftShape
 from samebits.engine.request import SamplingParams
 from samebits.engine.runner import Runner
 from tests.support.checkpoints import CPU
@@ -23,7 +23,7 @@ def test_a_repetitive_answer_takes_fewer_steps_than_tokens(monkeypatch):
         speculation, "PROMPTS", {"echo": ["Fix the spelling: The quick brown fox jumps over the lazy dgo."]}
     )
     (outcome,) = speculation.measure(
-        MODEL, "auto", SamplingParams(max_tokens=16, seed=0, ignore_eos=True), Form(3)
+        MODEL, "auto", SamplingParams(max_tokens=16, seed=0, ignore_eos=True), DraftShape(3)
     )
     assert outcome.task == "echo" and 2 <= outcome.steps < outcome.tokens == 16
 
@@ -31,9 +31,11 @@ def test_a_repetitive_answer_takes_fewer_steps_than_tokens(monkeypatch):
 def test_step_times_force_each_form(tmp_path, monkeypatch):
     forms, decode = [], Runner.decode
     monkeypatch.setattr(Runner, "decode", lambda *step: (forms.append(step[-1]), decode(*step))[1])
-    times, plain = speculation.step_times(load(save_model(tmp_path), CPU), [Form(7), Form(15, True)], 8, 12)
+    times, plain = speculation.step_times(
+        load(save_model(tmp_path), CPU), [DraftShape(7), DraftShape(15, True)], 8, 12
+    )
     assert min(*times, plain) > 0
-    assert [form for form, _ in groupby(forms)] == [Form(7), Form(15, True), Form(0)]
+    assert [form for form, _ in groupby(forms)] == [DraftShape(7), DraftShape(15, True), DraftShape(0)]
 
 
 def test_futile_drafts_are_timed_at_each_batch_size(tmp_path):

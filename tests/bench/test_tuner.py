@@ -4,9 +4,10 @@ import pytest
 
 from samebits.bench import tuner
 from samebits.bench.tuner import Timing
-from samebits.ops import linear_choice, linear_rule
 from samebits.ops.launch import Target
-from samebits.ops.linear_rule import ROW_CLASSES, SEGMENTS_BY_WIDTH, Problem, Tiling
+from samebits.ops.linear import choice as linear_choice
+from samebits.ops.linear import rule as linear_rule
+from samebits.ops.linear.rule import ROW_CLASSES, SEGMENTS_BY_WIDTH, Problem, Tiling
 
 H200 = Target(90, 132, 232448)
 

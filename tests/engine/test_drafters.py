@@ -3,8 +3,8 @@
 import pytest
 
 import samebits as sb
+from samebits.engine.draft_policy import DraftShape
 from samebits.engine.drafters import Lookup
-from samebits.engine.pacing import Form
 from samebits.engine.request import Request
 from samebits.engine.rows import Rows
 from samebits.engine.transfer import upload
@@ -19,7 +19,7 @@ def test_a_lookup_copies_from_a_prefill(device):
     batch = Batch(rows.field("length"), rows.page_table, upload([0, len(known), len(known) + 32], device))
     lookup.read(upload(known + [63] * 32, device), batch, False)
     rows.field("token").fill_(30)
-    assert lookup.draft(rows, Form(3), False).tokens[0].tolist() == [30, 29, 28, 27]
+    assert lookup.draft(rows, DraftShape(3), False).tokens[0].tolist() == [30, 29, 28, 27]
 
 
 def test_bad_drafters_are_named(folder, tmp_path):

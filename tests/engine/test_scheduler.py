@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from samebits.engine.pages import PagePool
 from samebits.engine.request import Request, SamplingParams
-from samebits.engine.scheduler import COURTESY, Decode, Prefill, Result, Scheduler
+from samebits.engine.scheduler import PREFILL_DIVISOR, Decode, Prefill, Result, Scheduler
 from tests.support.engines import paced
 
 PAGES, PAGE_SIZE = 12, 4
@@ -150,7 +150,7 @@ def test_cancelling_a_queue_compares_no_request_with_another():
 
 
 def test_a_long_prompt_does_not_starve_another_callers_sequence():
-    scheduler = scheduling([new_request([1], 12, caller="chat")], chunk=4 * COURTESY)
+    scheduler = scheduling([new_request([1], 12, caller="chat")], chunk=4 * PREFILL_DIVISOR)
     running = steps(scheduler)
     next(running)
     scheduler.add(new_request([2] * 20, 1, caller="document"))

@@ -19,7 +19,7 @@ def test_no_variant_is_new_after_start_up(tmp_path, drafter):
     speculate = {"none": False, "lookup": "auto", "model": model}[drafter]
     llm = sb.LLM(model, speculate=speculate, max_batch=32, cache_tokens=1 << 15)
     if speculate:
-        llm.engine.scheduler.pace = llm.engine.scheduler.pace.free()
+        llm.engine.scheduler.policy = llm.engine.scheduler.policy.free()
     with listing_variants(90) as variants:
         llm.engine.call(llm.engine.runner.warm_up)
         warmed = set(variants)

@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import samebits as sb
-from samebits.ops.linear import ACTIVATIONS
-from samebits.reference.fixed import LONGEST_SUM, row_sum
+from samebits.cpu.fixed import LONGEST_SUM, row_sum
+from samebits.ops.linear.op import ACTIVATIONS
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.caches import attend, lay_out, random_sequence
 from tests.support.weights import random_norm, random_weight, transposed_storage

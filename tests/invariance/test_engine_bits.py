@@ -10,8 +10,8 @@ import pytest
 
 import samebits as sb
 from samebits.checkpoint import load
-from samebits.engine.pacing import Form, Pacing
-from samebits.ops.attention_rule import SHORT_CONTEXT
+from samebits.engine.draft_policy import DraftPolicy, DraftShape
+from samebits.ops.attention.rule import SHORT_CONTEXT
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import VOCABULARY, assert_idle, paused, save_model, tiny_llm
 from tests.support.moe_checkpoints import save_mixture
@@ -52,7 +52,7 @@ def make(folder, device):
         llm.engine.loop.lookahead = 1
         if speculate:
             # Drafts seldom pay on a tiny model.
-            llm.engine.scheduler.pace = llm.engine.scheduler.pace.free()
+            llm.engine.scheduler.policy = llm.engine.scheduler.policy.free()
         return llm
 
     return make
@@ -138,7 +138,7 @@ def test_trees_with_each_kind_of_attention(tmp_path, device, family, kv_dtype):
     folder = (save_tiny if family == "mistral" else save_mixture)(tmp_path, family)
     options = {"kv_dtype": kv_dtype, "max_batch": 1, "cache_tokens": 256}
     plain, fast = (sb.LLM(folder, device, speculate=s, **options) for s in (False, "auto"))
-    fast.engine.scheduler.pace = Pacing(fast.context, {1: {Form(15, True): 1.0}})
+    fast.engine.scheduler.policy = DraftPolicy(fast.context, {1: {DraftShape(15, True): 1.0}})
     # The second time, the candidates are those of the answer, but are ranked without its noise.
     params = sb.SamplingParams(
         max_tokens=40, temperature=1.0, top_k=3, seed=0, top_logprobs=2, ignore_eos=True

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import samebits as sb
-from samebits.ops.routing import SCORES
+from samebits.ops.experts.routing import SCORES
 from tests.support.asserts import assert_same_bits
 from tests.support.mixtures import random_mixture
 

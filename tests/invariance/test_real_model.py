@@ -103,7 +103,7 @@ def test_beams_are_those_of_transformers_but_for_near_ties(llm, device):
 def test_a_real_draft_model_changes_no_bit(device):
     larger = load("HuggingFaceTB/SmolLM2-360M-Instruct", device)
     plain, fast = (sb.LLM(larger, speculate=s, max_batch=1, cache_tokens=256) for s in (False, MODEL))
-    fast.engine.scheduler.pace = fast.engine.scheduler.pace.free()
+    fast.engine.scheduler.policy = fast.engine.scheduler.policy.free()
     prompts = [TEXT[:100], "def mean(values):"]
     params = [sb.SamplingParams(max_tokens=12, temperature=t, seed=1) for t in (0.8, 0)]
     assert fast.generate(prompts, params) == plain.generate(prompts, params)

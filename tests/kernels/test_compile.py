@@ -9,7 +9,7 @@ from triton.tools.disasm import get_sass
 
 import samebits as sb
 from samebits.ops import drafts
-from samebits.ops.heads import project_heads
+from samebits.ops.linear.heads import project_heads
 from tests.support.calls import CALLS
 from tests.support.descriptors import stray_descriptors
 from tests.support.offline import SHARED_BYTES, compiling_for

@@ -15,11 +15,11 @@ import torch
 import samebits as sb
 from samebits import numerics
 from samebits.attention_args import AttentionArgs
-from samebits.reference import spans
-from samebits.reference.attention import Masking, attention
-from samebits.reference.fixed import compiled
-from samebits.reference.linear import product
-from samebits.reference.openmp import release_workers
+from samebits.cpu import spans
+from samebits.cpu.attention import Masking, attention
+from samebits.cpu.fixed import compiled
+from samebits.cpu.linear import product
+from samebits.cpu.openmp import release_workers
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.caches import attend, ints, lay_out, random_sequence
 
@@ -136,9 +136,9 @@ def test_the_fingerprint_names_paired_sums():
 
 SCRIPT = """
 import multiprocessing, os, signal, sys, torch
-from samebits.reference.attention import AttentionArgs, Masking, attention
-from samebits.reference.linear import product
-from samebits.reference.openmp import release_workers
+from samebits.cpu.attention import AttentionArgs, Masking, attention
+from samebits.cpu.linear import product
+from samebits.cpu.openmp import release_workers
 
 torch.set_num_threads(3)
 x, weight, a = torch.load(sys.argv[1])

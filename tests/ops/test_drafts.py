@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
+from samebits.cpu import drafts as reference
 from samebits.draft_args import CANDIDATES, HISTORY, OUTCOME_WORDS, ProposeArgs
 from samebits.engine.rows import noise_key
 from samebits.ops import drafts
-from samebits.reference import drafts as reference
 from tests.support.caches import ints
 
 PAGE, VOCABULARY = 32, 64

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import samebits as sb
-from samebits.ops import experts_rule
-from samebits.ops.experts_rule import TILINGS, Schedule
-from samebits.reference import experts as reference
+from samebits.cpu import experts as reference
+from samebits.ops.experts import rule as experts_rule
+from samebits.ops.experts.rule import TILINGS, Schedule
 from tests.support.asserts import assert_as_accurate, assert_near, assert_same_bits
 from tests.support.backends import forget_plans
 from tests.support.mixtures import random_mixture

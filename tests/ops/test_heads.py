@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from samebits.ops.heads import project_heads
+from samebits.ops.linear.heads import project_heads
 from tests.support.asserts import assert_as_accurate, assert_same_bits
 
 

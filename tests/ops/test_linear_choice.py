@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import pytest
 
-from samebits.ops import linear_choice
 from samebits.ops.launch import Target, cdiv
-from samebits.ops.linear_rule import MIN_COLUMNS, MIN_HEIGHT, ROW_CLASSES, UNSTACKED, Problem
+from samebits.ops.linear import choice as linear_choice
+from samebits.ops.linear.rule import MIN_COLUMNS, MIN_HEIGHT, ROW_CLASSES, UNSTACKED, Problem
 from tests.support.offline import SHARED_BYTES
 
 H200 = Target(90, 132, SHARED_BYTES[90])

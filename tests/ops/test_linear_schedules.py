@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import samebits as sb
-from samebits.ops import linear_choice, linear_rule
-from samebits.ops.linear_rule import Tiling
+from samebits.ops.linear import choice as linear_choice
+from samebits.ops.linear import rule as linear_rule
+from samebits.ops.linear.rule import Tiling
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.backends import forget_plans
 from tests.support.weights import dequantized, random_weight, transposed_storage

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samebits as sb
-from samebits.ops import routing
+from samebits.ops.experts import routing
 from tests.support.asserts import assert_same_bits
 
 NAN, INF = math.nan, math.inf

@@ -5,8 +5,8 @@ import triton.language as tl
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import samebits as sb
-from samebits.kernels.noise import gumbel_of_bits
-from samebits.reference import sample as reference
+from samebits.cpu import sample as reference
+from samebits.kernels.sample.noise import gumbel_of_bits
 from tests.support.asserts import assert_near, assert_same_bits
 
 FILTERS = [

@@ -4,7 +4,7 @@ import contextlib
 import threading
 
 import samebits as sb
-from samebits.engine import pacing
+from samebits.engine import draft_policy
 from tests.support.checkpoints import TINY, save_tiny
 
 VOCABULARY = TINY["vocab_size"]
@@ -23,10 +23,12 @@ def paced(context):
     costs = {}
     for size in (1, 2, 4, 8, 16, 32):
         forms = (
-            f for f in (pacing.PLAIN, *pacing.CHAINS, *pacing.TREES) if size * f.nodes <= pacing.MAX_TOKENS
+            f
+            for f in (draft_policy.PLAIN, *draft_policy.CHAINS, *draft_policy.TREES)
+            if size * f.nodes <= draft_policy.MAX_TOKENS
         )
-        costs[size] = {form: pacing.estimate(size, form, 0.003, 0) for form in forms}
-    return pacing.Pacing(context, costs)
+        costs[size] = {form: draft_policy.estimate(size, form, 0.003, 0) for form in forms}
+    return draft_policy.DraftPolicy(context, costs)
 
 
 @contextlib.contextmanager

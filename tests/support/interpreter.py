@@ -7,10 +7,10 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from samebits.cpu.linear import E2M1
+from samebits.kernels.conversions import HIGH_INT8, LOW_INT8, e2m1_code
 from samebits.kernels.dots import COPY
-from samebits.kernels.formats import HIGH_INT8, LOW_INT8, e2m1_code
 from samebits.kernels.reductions import larger
-from samebits.reference.linear import E2M1
 
 # The modules whose language is patched, in the kernel that is running.
 _patched = set()

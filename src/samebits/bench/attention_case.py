@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samebits.bench.timing import copies_for
 from samebits.operands import FP8
-from samebits.ops.attention import attention
+from samebits.ops.attention.merge import merge_states
+from samebits.ops.attention.op import attention
 from samebits.ops.launch import cdiv
-from samebits.ops.merge import merge_states
 
 PAGE_SIZE = 32
 # The draft masks of eight tokens.

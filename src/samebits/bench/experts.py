@@ -9,7 +9,7 @@ from samebits.bench.experts_case import ExpertsCase, Layer
 from samebits.bench.measure import Call, measure
 from samebits.bench.report import Measurement
 from samebits.bench.routing_case import RoutingCase
-from samebits.ops.routing import Recipe
+from samebits.ops.experts.routing import Recipe
 
 ROUTERS = {
     "top 8 of 256, BF16": (256, 8, torch.bfloat16, Recipe()),

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from samebits.cpu.experts import Projection
+from samebits.cpu.linear import dequantize, epilogue
 from samebits.operands import FP8
-from samebits.ops.experts import run
-from samebits.ops.experts_launch import ExpertsArgs, Options
-from samebits.ops.experts_rule import Schedule
+from samebits.ops.experts.launches import ExpertsArgs, Options
+from samebits.ops.experts.op import run
+from samebits.ops.experts.rule import Schedule
 from samebits.ops.rows import quantize
-from samebits.reference.experts import Projection
-from samebits.reference.linear import dequantize, epilogue
 
 
 class Layer(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from samebits.bench.linear_case import LinearCase
 from samebits.bench.measure import Call, measure
 from samebits.bench.report import Measurement
-from samebits.ops.linear_rule import Problem
+from samebits.ops.linear.rule import Problem
 
 FP8_SHAPES = ((896, 5120), (7168, 5120), (4096, 14336))
 BF16_SHAPES = ((2048, 2048), (4096, 4096), (6144, 4096), (4096, 14336), (28672, 4096))

@@ -5,14 +5,14 @@ import functools
 import torch
 
 from samebits.bench.timing import copies_for
-from samebits.kernels.linear import LinearArgs
+from samebits.cpu.linear import dequantize
+from samebits.cpu.rows import spread_scale
+from samebits.kernels.linear.kernel import LinearArgs
 from samebits.operands import FP8
 from samebits.ops.launch import cdiv
-from samebits.ops.linear import run
-from samebits.ops.linear_launch import Options
-from samebits.ops.linear_rule import Problem, Schedule
-from samebits.reference.linear import dequantize
-from samebits.reference.rows import spread_scale
+from samebits.ops.linear.launches import Options
+from samebits.ops.linear.op import run
+from samebits.ops.linear.rule import Problem, Schedule
 
 
 def _random(*shape: int, dtype: torch.dtype, filled: bool = True) -> torch.Tensor:

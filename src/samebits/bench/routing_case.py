@@ -2,7 +2,7 @@
 
 import torch
 
-from samebits.ops.routing import Recipe, run
+from samebits.ops.experts.routing import Recipe, run
 
 
 class RoutingCase:

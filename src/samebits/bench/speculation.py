@@ -16,7 +16,7 @@ from samebits.bench.report import Measurement
 from samebits.bench.shapes import SHAPES
 from samebits.bench.speculation_prompts import PROMPTS
 from samebits.bench.steps import BATCHES, PROMPT_TOKENS, REPEATS
-from samebits.engine.pacing import Form, Pacing
+from samebits.engine.draft_policy import DraftPolicy, DraftShape
 from samebits.engine.request import Completion, SamplingParams
 from samebits.llm import LLM
 from samebits.models.cache import PAGE_SIZE
@@ -25,12 +25,12 @@ from samebits.ops.launch import pick_device
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_TOKENS = 128
 STEPS = {
-    "no drafts": Form(0),
-    "a chain of 4 tokens": Form(3),
-    "a chain of 8": Form(7),
-    "a chain of 16": Form(15),
-    "a tree of 16": Form(15, True),
-    "a tree of 32": Form(31, True),
+    "no drafts": DraftShape(0),
+    "a chain of 4 tokens": DraftShape(3),
+    "a chain of 8": DraftShape(7),
+    "a chain of 16": DraftShape(15),
+    "a tree of 16": DraftShape(15, True),
+    "a tree of 32": DraftShape(31, True),
 }
 PAIRS = (
     (SMALL, "auto", None),
@@ -63,12 +63,12 @@ def _answer(llm: LLM, prompts: list[str], params: SamplingParams) -> tuple[list[
     return answers, (time.perf_counter() - start) * 1e6
 
 
-def _force(llm: LLM, form: Form) -> None:
-    llm.engine.scheduler.pace = Pacing(llm.context, {1: {form: 1.0}})
+def _force(llm: LLM, form: DraftShape) -> None:
+    llm.engine.scheduler.policy = DraftPolicy(llm.context, {1: {form: 1.0}})
 
 
 def measure(
-    model: str, speculate: str, params: SamplingParams, form: Form | None = None
+    model: str, speculate: str, params: SamplingParams, form: DraftShape | None = None
 ) -> Iterator[Outcome]:
     """A `form` is used in every step, whether or not it pays."""
     loaded = checkpoint.load(model, pick_device(None))
@@ -105,7 +105,7 @@ def speculation_suite(suite: str) -> Iterator[Measurement]:
 
 
 def step_times(
-    loaded: checkpoint.Checkpoint, forms: Sequence[Form], prompt_tokens: int, tokens: int
+    loaded: checkpoint.Checkpoint, forms: Sequence[DraftShape], prompt_tokens: int, tokens: int
 ) -> tuple[list[float], float]:
     """Microseconds at batch 1 for a step of each form, its lookup included, and with speculation off."""
     rng = random.Random(0)

@@ -12,7 +12,7 @@ from samebits.bench.linear_case import LinearCase
 from samebits.bench.measure import measure
 from samebits.bench.report import Measurement
 from samebits.ops.launch import compile_ahead
-from samebits.ops.linear_rule import Problem
+from samebits.ops.linear.rule import Problem
 
 WAYS, BATCHES, LENGTH, HEAD_SIZE = (2, 4, 8), (1, 8), 4096, 128
 

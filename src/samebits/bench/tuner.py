@@ -1,4 +1,4 @@
-"""The offline tuner of `linear`, which writes the table in `samebits.ops.linear_choice`.
+"""The offline tuner of `linear`, which writes the table in `samebits.ops.linear.choice`.
 
 Every candidate tiling is timed on a few shapes. A class of few rows gets the one with the lowest geometric
 mean over its shapes, and for many rows each tile's costs are fitted to its times. Worker processes compile
@@ -21,10 +21,10 @@ import torch
 
 from samebits.bench.linear_case import LinearCase
 from samebits.bench.timing import graph_time
-from samebits.ops import linear_choice
 from samebits.ops.launch import COMPILE_THREADS, Target, compile_ahead
-from samebits.ops.linear_choice import FEW_ROWS
-from samebits.ops.linear_rule import (
+from samebits.ops.linear import choice as linear_choice
+from samebits.ops.linear.choice import FEW_ROWS
+from samebits.ops.linear.rule import (
     MIN_COLUMNS,
     MIN_HEIGHT,
     ROW_CLASSES,

@@ -11,8 +11,8 @@ from samebits.checkpoint.names import Names
 from samebits.checkpoint.options import need_option
 from samebits.checkpoint.rope import read_rope
 from samebits.models.spec import Mixture, Spec
-from samebits.ops.cache import MAX_HEAD_SIZE, WIDE_LATENT
-from samebits.ops.routing import MAX_K, MAX_WIDTH
+from samebits.ops.attention.cache import MAX_HEAD_SIZE, WIDE_LATENT
+from samebits.ops.experts.routing import MAX_K, MAX_WIDTH
 
 ACTIVATIONS = {
     "silu": "swiglu",

@@ -6,9 +6,9 @@ scores, and V can follow the softmax.
 
 import torch
 
+from samebits.cpu.linear import dequantize
 from samebits.models.spec import Latent
 from samebits.operands import Fp8Weight, Weight
-from samebits.reference.linear import dequantize
 
 
 def _real(weight: Weight) -> torch.Tensor:

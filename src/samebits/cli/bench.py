@@ -13,9 +13,10 @@ from rich.console import Console
 from samebits.bench import ops, report, results
 from samebits.bench.shapes import SHAPES
 from samebits.cli.options import Quantize
-from samebits.ops import linear_choice, linear_rule
 from samebits.ops.checks import need_choice
 from samebits.ops.launch import Target, pick_device, target_of
+from samebits.ops.linear import choice as linear_choice
+from samebits.ops.linear import rule as linear_rule
 
 
 def _need_gpu(command: str) -> Target:

@@ -120,7 +120,7 @@ class _Beams:
         for start in range(0, len(prompt), runner.chunk_tokens):
             tokens = prompt[start : start + runner.chunk_tokens]
             end = start + len(tokens)
-            hidden = runner.reading.read(
+            hidden = runner.prefill_step.read(
                 tokens, [0, len(tokens)], Rows.of([request], [end], runner.width, runner.device), end
             )
         return runner.decoder.logits(take(hidden, [len(hidden) - 1]))

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from samebits.draft_args import CANDIDATES
-from samebits.engine.pacing import CHAINS, MAX_TOKENS, TREES, Form
+from samebits.engine.draft_policy import CHAINS, MAX_TOKENS, TREES, DraftShape
 from samebits.engine.rows import Rows
 from samebits.models.cache import PAGE_SIZE, page_bytes
 from samebits.models.decoder import Batch, Decoder, activation_bytes
@@ -25,18 +25,18 @@ COMMON_TOKENS = 4096
 
 
 class Drafter(Protocol):
-    """`brief` is that of `Decoder.forward`."""
+    """`warmup` is that of `Decoder.forward`."""
 
-    forms: tuple[Form, ...]
+    forms: tuple[DraftShape, ...]
     cost: float  # of one draft for every sequence, as an estimated share of a plain step
 
-    def read(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> None:
+    def read(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> None:
         """Hear of the tokens [T] of a prefill."""
 
-    def draft(self, rows: Rows, form: Form, brief: bool) -> Drafts:
+    def draft(self, rows: Rows, form: DraftShape, warmup: bool) -> Drafts:
         """Each row's last token, and those that may follow it."""
 
-    def beside(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> AbstractContextManager[None]:
+    def beside(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> AbstractContextManager[None]:
         """Hear of the tokens [T] of a decode step, which go through the model inside."""
 
     def learn(
@@ -57,18 +57,18 @@ class Lookup:
         self._memory = drafts.Memory(history, common.view(vocabulary, -1) % min(vocabulary, COMMON_TOKENS))
         self._out = {f: Drafts.blank(MAX_TOKENS // f.nodes, f.nodes, f.tree, device) for f in self.forms}
 
-    def read(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> None:
+    def read(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> None:
         owners, history = batch.owners(len(tokens)), self._memory.history
         positions = batch.positions(len(tokens), owners)
         pages = batch.page_table[owners, positions.clamp(min=0) // PAGE_SIZE]
         history[pages.masked_fill_(positions < 0, len(history) - 1), positions % PAGE_SIZE] = tokens
 
-    def draft(self, rows: Rows, form: Form, brief: bool) -> Drafts:
+    def draft(self, rows: Rows, form: DraftShape, warmup: bool) -> Drafts:
         return drafts.propose(
             self._memory, rows.page_table, rows.field("token"), rows.field("length"), self._out[form]
         )
 
-    def beside(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> AbstractContextManager[None]:
+    def beside(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> AbstractContextManager[None]:
         return nullcontext()
 
     def learn(
@@ -82,7 +82,7 @@ class Lookup:
 class DraftModel:
     """Drafts by decoding with a smaller model. It samples with the same noise, so the two tend to agree."""
 
-    forms: tuple[Form, ...] = CHAINS[:-1]
+    forms: tuple[DraftShape, ...] = CHAINS[:-1]
 
     def __init__(
         self, spec: Spec, weights: Weights, vocabulary: int, cost: float, pages: int, context: int
@@ -91,29 +91,29 @@ class DraftModel:
         self._decoder, self._vocabulary, self.cost = Decoder(spec, weights, pages, context), vocabulary, cost
         self._stream = torch.cuda.Stream(self._decoder.device) if weights.embedding.is_cuda else None
 
-    def read(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> None:
-        self._forward(tokens, batch, brief)
+    def read(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> None:
+        self._forward(tokens, batch, warmup)
 
-    def draft(self, rows: Rows, form: Form, brief: bool) -> Drafts:
+    def draft(self, rows: Rows, form: DraftShape, warmup: bool) -> Drafts:
         own, chain = Rows(rows.words.clone()), [rows.field("token")]
         for _ in range(form.drafts):
-            logits = self._decoder.logits(self._forward(own.field("token"), own.lengthen(), brief))
+            logits = self._decoder.logits(self._forward(own.field("token"), own.lengthen(), warmup))
             own.sample(logits[:, : self._vocabulary])
             chain.append(own.field("token").clone())
         return Drafts(torch.stack(chain, 1))
 
-    def _forward(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> torch.Tensor:
+    def _forward(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> torch.Tensor:
         if (known := self._decoder.spec.vocabulary) < self._vocabulary:
             tokens = tokens.clamp(max=known - 1)
-        return self._decoder.forward(tokens, batch, brief)
+        return self._decoder.forward(tokens, batch, warmup)
 
     @contextmanager
-    def beside(self, tokens: torch.Tensor, batch: Batch, brief: bool) -> Iterator[None]:
+    def beside(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> Iterator[None]:
         """A small model leaves most of a GPU idle, so it reads on a stream of its own."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(tokens.device))
         with self._stream or nullcontext():
-            self.read(tokens, batch, brief)
+            self.read(tokens, batch, warmup)
         yield
         if self._stream:
             torch.cuda.current_stream(tokens.device).wait_stream(self._stream)

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from samebits.engine import memory, pacing
+from samebits.engine import draft_policy, memory
 from samebits.engine.drafters import Drafting
 from samebits.engine.loop import Loop
 from samebits.engine.pages import PagePool
@@ -63,7 +63,7 @@ class Engine:
         self.closed = False
         self.retake_cache()
         if drafting:
-            self.scheduler.pace = pacing.Pacing(self.context, self.call(self.runner.costs))
+            self.scheduler.policy = draft_policy.DraftPolicy(self.context, self.call(self.runner.costs))
 
     @property
     def runner(self) -> Runner:

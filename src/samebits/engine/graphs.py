@@ -5,8 +5,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from samebits.engine.pacing import MAX_TOKENS, PLAIN, Form
-from samebits.ops.attention_rule import SHORT_CONTEXT
+from samebits.engine.draft_policy import MAX_TOKENS, PLAIN, DraftShape
+from samebits.ops.attention.rule import SHORT_CONTEXT
 
 Key = TypeVar("Key")
 TIMINGS = 3
@@ -16,11 +16,11 @@ SHORT_BATCH = 32
 
 class Shape(NamedTuple):
     size: int  # in sequences
-    form: Form
+    form: DraftShape
     short: bool = False  # no sequence is longer than SHORT_CONTEXT
 
 
-def shape_of(size: int, form: Form, longest: int) -> Shape:
+def shape_of(size: int, form: DraftShape, longest: int) -> Shape:
     return Shape(size, form, form == PLAIN and size >= SHORT_BATCH and longest <= SHORT_CONTEXT)
 
 
@@ -30,7 +30,7 @@ def batch_sizes(max_batch: int) -> list[int]:
     return [*sorted(size for size in sizes if size < max_batch), max_batch]
 
 
-def step_shapes(max_batch: int, forms: Iterable[Form]) -> list[Shape]:
+def step_shapes(max_batch: int, forms: Iterable[DraftShape]) -> list[Shape]:
     """Largest first."""
     sizes = batch_sizes(max_batch)
     shapes = [Shape(size, PLAIN) for size in sizes]

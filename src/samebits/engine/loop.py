@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from samebits.cpu.openmp import release_workers
 from samebits.engine.job import Job, detached
 from samebits.engine.request import Request
 from samebits.engine.runner import Runner
 from samebits.engine.scheduler import Pending, Prefill, Scheduler
 from samebits.engine.worker import Task, Worker
-from samebits.reference.openmp import release_workers
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ from itertools import accumulate
 
 import torch
 
-from samebits.engine import graphs, pacing
-from samebits.engine.decoding import Decoding
+from samebits.engine import draft_policy, graphs
+from samebits.engine.decode import DecodeStep
+from samebits.engine.draft_policy import PLAIN, DraftShape
 from samebits.engine.drafters import Drafter
 from samebits.engine.graphs import Shape
-from samebits.engine.pacing import PLAIN, Form
-from samebits.engine.reading import Reading
+from samebits.engine.prefill import PrefillStep
 from samebits.engine.request import Request
 from samebits.engine.rows import Rows
 from samebits.engine.scheduler import Chunk, Pending, Result
@@ -27,7 +27,7 @@ TIMED_LENGTH = 256
 
 
 def _sampled(
-    requests: Sequence[Request], outcomes: torch.Tensor, logits: torch.Tensor, form: Form = PLAIN
+    requests: Sequence[Request], outcomes: torch.Tensor, logits: torch.Tensor, form: DraftShape = PLAIN
 ) -> Pending:
     """The results of a step, from its outcomes [S, nodes, words] and each node's logits."""
     wait, nodes = download(outcomes), form.nodes
@@ -61,9 +61,9 @@ class Runner:
         self.chunk_tokens, self._context, self.width = chunk_tokens, context, cdiv(context, PAGE_SIZE)
         self._rows = Rows.of([], [0] * max_batch, self.width, self.device)
         self._padding = self._rows.words[:1].clone()
-        self._decoding = Decoding(decoder, drafter, self._rows)
-        self.reading = Reading(decoder, drafter, chunk_tokens, Rows(self._padding))
-        self._seated: list[Request] = []  # whose state is in the first rows
+        self._decode_step = DecodeStep(decoder, drafter, self._rows)
+        self.prefill_step = PrefillStep(decoder, drafter, chunk_tokens, Rows(self._padding))
+        self._batch: list[Request] = []  # whose state is in the first rows
         self._sizes = list(range(1, max_batch + 1))
         forms = [form for form in (drafter.forms if drafter else ()) if form.nodes < context]
         self._shapes = graphs.step_shapes(max_batch, forms)
@@ -73,16 +73,16 @@ class Runner:
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()
             if use_graphs:
-                steps = {shape: partial(self._decoding.advance, shape) for shape in self._shapes}
+                steps = {shape: partial(self._decode_step.advance, shape) for shape in self._shapes}
                 self._graphs = graphs.capture(steps, self.device)
-                self.reading.capture()
+                self.prefill_step.capture()
 
     def prefill(self, chunks: list[Chunk]) -> Pending:
         requests = [chunk.request for chunk in chunks]
         rows = Rows.of(requests, [chunk.end for chunk in chunks], self.width, self.device)
         starts = [0, *accumulate(chunk.end - chunk.start for chunk in chunks)]
         tokens = [token for chunk in chunks for token in chunk.request.span(chunk.start, chunk.end)]
-        hidden = self.reading.read(tokens, starts, rows, max(chunk.end for chunk in chunks))
+        hidden = self.prefill_step.read(tokens, starts, rows, max(chunk.end for chunk in chunks))
 
         steps = [score_prompts(self.decoder, hidden, chunks, starts)]
         if ready := [i for i, chunk in enumerate(chunks) if chunk.samples]:
@@ -93,22 +93,24 @@ class Runner:
             for request in joining:
                 request.mapped = len(request.pages)
             # One that was preempted may come back before its old row has gone.
-            staying = [request for request in self._seated if request.decoding and request not in joining]
-            self._seat(staying + joining, joining, rows.words)
+            staying = [request for request in self._batch if request.decoding and request not in joining]
+            self._set_batch(staying + joining, joining, rows.words)
         return lambda: [result for step in steps for result in step()]
 
-    def decode(self, requests: list[Request], form: Form) -> Pending:
-        if requests != self._seated:
-            self._seat(requests)
+    def decode(self, requests: list[Request], form: DraftShape) -> Pending:
+        if requests != self._batch:
+            self._set_batch(requests)
         self._rows.map_new_pages(requests)
         shape = graphs.shape_of(self._size(len(requests)), form, max(request.sent for request in requests))
         if self._graphs:
             self._graphs[shape].replay()
         else:
-            self._decoding.advance(shape)
-        return _sampled(requests, self._decoding.outcomes(shape.size, form), self._decoding.logits, form)
+            self._decode_step.advance(shape)
+        return _sampled(
+            requests, self._decode_step.outcomes(shape.size, form), self._decode_step.logits, form
+        )
 
-    def costs(self) -> pacing.Costs:
+    def costs(self) -> draft_policy.Costs:
         """What steps cost at each size that can have drafts. This overwrites the first page."""
         assert self._drafter is not None
         sizes = sorted({shape.size for shape in self._shapes if shape.form.drafts})
@@ -118,7 +120,7 @@ class Runner:
         else:
             token_cost = MIXTURE_COST if self.decoder.spec.mixture else DENSE_COST
             token_cost = token_cost if self.device.type == "cuda" else CPU_COST
-            costs = {s: pacing.estimate(s.size, s.form, token_cost, self._drafter.cost) for s in shapes}
+            costs = {s: draft_policy.estimate(s.size, s.form, token_cost, self._drafter.cost) for s in shapes}
         return {size: {s.form: costs[s] for s in shapes if s.size == size} for size in sizes}
 
     def _time(self, shapes: list[Shape]) -> dict[Shape, float]:
@@ -139,14 +141,16 @@ class Runner:
     def _size(self, count: int) -> int:
         return next(size for size in self._sizes if size >= count)
 
-    def _seat(self, requests: list[Request], joining: Sequence[Request] = (), *words: torch.Tensor) -> None:
+    def _set_batch(
+        self, requests: list[Request], joining: Sequence[Request] = (), *words: torch.Tensor
+    ) -> None:
         """Move the rows of `requests` to the front on the device. Those `joining` bring theirs as `words`."""
-        pool = torch.cat([self._rows.words[: len(self._seated)], *words, self._padding])
-        place = {request: index for index, request in enumerate([*self._seated, *joining])}
+        pool = torch.cat([self._rows.words[: len(self._batch)], *words, self._padding])
+        place = {request: index for index, request in enumerate([*self._batch, *joining])}
         size = self._size(len(requests))
         order = [place[request] for request in requests] + [len(pool) - 1] * (size - len(requests))
         self._rows.words[:size] = take(pool, order)
-        self._seated = requests
+        self._batch = requests
 
     def warm_up(self) -> None:
         """Compile every kernel that steps can need. From here on, decode steps are padded to a few sizes."""
@@ -155,8 +159,8 @@ class Runner:
         hidden = self.decoder.weights.embedding.new_zeros(max(max_batch, SCORED_ROWS), spec.hidden)
         with compile_ahead(self.device):
             for shape in self._shapes:
-                self._decoding.advance(shape, brief=True)
-            self.reading.warm_up()
+                self._decode_step.advance(shape, warmup=True)
+            self.prefill_step.warm_up()
             for size in graphs.batch_sizes(len(hidden)):
                 zeros = torch.zeros(size, dtype=torch.float32, device=self.device)
                 scores(self.decoder.logits(hidden[:size]), zeros, zeros)

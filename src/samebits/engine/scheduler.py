@@ -10,12 +10,12 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from samebits.engine import pacing
+from samebits.engine import draft_policy
 from samebits.engine.pages import PagePool
 from samebits.engine.request import Request, Top
 
 # While other callers' sequences wait for their next token, a prefill is this many times shorter.
-COURTESY = 4
+PREFILL_DIVISOR = 4
 
 
 class Chunk(NamedTuple):
@@ -34,7 +34,7 @@ class Prefill(NamedTuple):
 
 class Decode(NamedTuple):
     requests: list[Request]
-    form: pacing.Form  # of the drafts of each
+    form: draft_policy.DraftShape  # of the drafts of each
 
 
 class Result(NamedTuple):
@@ -44,7 +44,7 @@ class Result(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     top: Sequence[Top] = ()
-    form: pacing.Form = pacing.PLAIN
+    form: draft_policy.DraftShape = draft_policy.PLAIN
 
 
 # A step on its way. Calling it waits for its results.
@@ -55,9 +55,13 @@ class Scheduler:
     """First come, first served. If pages run out, the latest request gives up its own and starts again."""
 
     def __init__(
-        self, pool: PagePool, max_batch: int, chunk_tokens: int, pace: pacing.Pacing | None = None
+        self,
+        pool: PagePool,
+        max_batch: int,
+        chunk_tokens: int,
+        policy: draft_policy.DraftPolicy | None = None,
     ) -> None:
-        self.pool, self.max_batch, self.chunk_tokens, self.pace = pool, max_batch, chunk_tokens, pace
+        self.pool, self.max_batch, self.chunk_tokens, self.policy = pool, max_batch, chunk_tokens, policy
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: list[Request] = []
         self.counts: Counter[str] = Counter()
@@ -95,10 +99,10 @@ class Scheduler:
         request.pending -= 1
         request.top += result.top[:kept]
         self.counts["generated_tokens"] += kept
-        if self.pace:
+        if self.policy:
             accepted = max(kept - 1, 0)
             request.sent -= result.form.drafts - accepted
-            pacing.record(request, result.form, accepted)
+            draft_policy.record(request, result.form, accepted)
             self.counts["drafted_tokens"] += result.form.drafts
             self.counts["accepted_tokens"] += accepted
         if reason != "error":
@@ -140,7 +144,7 @@ class Scheduler:
         # Whoever asked for many sequences at once gains nothing if some of them get ahead.
         caller = next(iter(begun or self.waiting)).caller
         courteous = any(r.decoding and r.caller is not caller for r in self.running)
-        room = max(self.chunk_tokens // COURTESY, 1) if courteous else self.chunk_tokens
+        room = max(self.chunk_tokens // PREFILL_DIVISOR, 1) if courteous else self.chunk_tokens
         chunks: list[Chunk] = []
         written: set[int] = set()
         while room and (request := begun.popleft() if begun else self._admit(written)):
@@ -193,7 +197,10 @@ class Scheduler:
 
     def _next_decode(self) -> Decode | None:
         while batch := [request for request in self.running if request.decoding and request.wanted > 0]:
-            for form in (self.pace.choose(batch) if self.pace else pacing.PLAIN, pacing.PLAIN):
+            for form in (
+                self.policy.choose(batch) if self.policy else draft_policy.PLAIN,
+                draft_policy.PLAIN,
+            ):
                 if self._grow(batch, form.nodes):
                     return Decode(batch, form)
             # Results on their way may free pages, and a request can start again only from known tokens.

@@ -8,11 +8,11 @@ import torch
 from samebits.models.cache import layer_cache, new_stores
 from samebits.models.spec import Experts, LatentWeights, Layer, Projection, Spec, Weights
 from samebits.operands import Norm, Rope, Temperature
-from samebits.ops.attention import attention
-from samebits.ops.experts import experts
-from samebits.ops.heads import project_heads
-from samebits.ops.linear import linear
-from samebits.ops.routing import route
+from samebits.ops.attention.op import attention
+from samebits.ops.experts.op import experts
+from samebits.ops.experts.routing import route
+from samebits.ops.linear.heads import project_heads
+from samebits.ops.linear.op import linear
 from samebits.ops.rows import rms_norm
 
 # No kernel of a step writes a weight, a length or the page table, so all of them may load early.
@@ -86,10 +86,10 @@ class Decoder:
             for kind, layer in zip(spec.layers, weights.layers, strict=True)
         ]
 
-    def forward(self, tokens: torch.Tensor, batch: Batch, brief: bool = False) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, batch: Batch, warmup: bool = False) -> torch.Tensor:
         """The hidden states [T, hidden] of tokens [T], whose keys and values go into the cache.
 
-        A `brief` pass runs only one layer of each kind, which is enough to compile every kernel.
+        A `warmup` pass runs only one layer of each kind, which is enough to compile every kernel.
         """
         spec, temperature = self.spec, None
         if spec.temperature:
@@ -99,7 +99,7 @@ class Decoder:
         hidden = self.weights.embedding[tokens]
         if spec.embedding_scale != 1:
             hidden *= spec.embedding_scale
-        for index in self.distinct_layers() if brief else range(len(self.weights.layers)):
+        for index in self.distinct_layers() if warmup else range(len(self.weights.layers)):
             layer = self.weights.layers[index]
             _project(self._attend(hidden, index, batch, temperature), layer.out, residual=hidden, out=hidden)
             if layer.experts:

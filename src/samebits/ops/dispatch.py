@@ -7,9 +7,9 @@ import torch
 from torch import is_grad_enabled
 from torch.compiler import is_compiling
 
+from samebits.ops.attention.cache_bridge import caches_written, send
 from samebits.ops.autograd import link, link_traced, needs_gradient
 from samebits.ops.bridge import Bridge
-from samebits.ops.cache_bridge import caches_written, send
 from samebits.ops.checks import need_hashable
 
 

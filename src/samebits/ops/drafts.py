@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samebits.cpu import drafts as reference
 from samebits.draft_args import AcceptArgs, BranchArgs, LearnArgs, MoveArgs, ProposeArgs
-from samebits.kernels.lookup import LookupConfig, learn_kernel, propose_kernel
-from samebits.kernels.paths import PathsConfig, accept_kernel, branch_kernel, move_kernel
+from samebits.kernels.drafts.lookup import LookupConfig, learn_kernel, propose_kernel
+from samebits.kernels.drafts.paths import PathsConfig, accept_kernel, branch_kernel, move_kernel
 from samebits.ops import launch
 from samebits.ops.checks import describe, restore, strides_of
 from samebits.ops.launch import PLANS_KEPT, Launch
-from samebits.reference import drafts as reference
 
 
 class Drafts(NamedTuple):

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.kernels.rows import GROUP, LANES, RowsArgs, RowsConfig, rows_kernel
+from samebits.cpu import rows as reference
+from samebits.kernels.norm import GROUP, LANES, RowsArgs, RowsConfig, rows_kernel
 from samebits.operands import FLOATS, FP8, Norm, Scale, norm_parts
 from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example, example
@@ -30,7 +31,6 @@ from samebits.ops.launch import (
     cdiv,
     next_power_of_2,
 )
-from samebits.reference import rows as reference
 
 DYNAMIC_SCALES = ("token", "group")
 

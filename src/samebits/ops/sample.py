@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.kernels.sample import (
+from samebits.cpu import sample as reference
+from samebits.kernels.sample.kernel import (
     BLOCK,
     PLANES,
     SURVEY_BLOCKS,
@@ -16,12 +17,11 @@ from samebits.kernels.sample import (
 )
 from samebits.operands import FLOATS
 from samebits.ops import launch
+from samebits.ops.attention.cache import INDEX
 from samebits.ops.bridge import Bridge, Results, describe_example
-from samebits.ops.cache import INDEX
 from samebits.ops.checks import Meta, describe, need_choice, need_pair, need_tensor, restore, strides_of
 from samebits.ops.dispatch import Op
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate, cdiv
-from samebits.reference import sample as reference
 from samebits.settings import SETTINGS, check_setting
 
 MAX_VOCABULARY = 1 << 20

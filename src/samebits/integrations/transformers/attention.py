@@ -12,9 +12,9 @@ from samebits.integrations.transformers.masks import Layout
 from samebits.integrations.transformers.stacking import QKV, stacked
 from samebits.models.spec import Spec
 from samebits.operands import Norm, Rope, Temperature
-from samebits.ops.append import append_kv
-from samebits.ops.attention import attention
-from samebits.ops.linear import linear
+from samebits.ops.attention.append import append_kv
+from samebits.ops.attention.op import attention
+from samebits.ops.linear.op import linear
 
 
 class Turns(NamedTuple):

@@ -8,7 +8,7 @@ from samebits.integrations.transformers.marks import mark_of
 from samebits.integrations.transformers.refusals import need_no_gradient
 from samebits.integrations.transformers.stacking import GATE_UP, stacked
 from samebits.operands import Norm
-from samebits.ops.linear import linear
+from samebits.ops.linear.op import linear
 from samebits.ops.rows import rms_norm
 
 

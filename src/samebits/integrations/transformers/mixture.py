@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 
 from samebits.integrations.transformers.marks import mark_of
-from samebits.ops.experts import experts
-from samebits.ops.linear import linear
-from samebits.ops.routing import route
+from samebits.ops.experts.op import experts
+from samebits.ops.experts.routing import route
+from samebits.ops.linear.op import linear
 
 
 class Routes(NamedTuple):

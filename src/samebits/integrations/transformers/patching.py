@@ -22,7 +22,7 @@ from samebits.integrations.transformers.masks import make_layout
 from samebits.integrations.transformers.mixture import BLOCKS, block_forward, experts_forward, router_forward
 from samebits.integrations.transformers.stacking import GATE_UP, QKV, stacked
 from samebits.models.spec import Spec
-from samebits.ops.cache import MAX_HEAD_SIZE
+from samebits.ops.attention.cache import MAX_HEAD_SIZE
 
 Model = TypeVar("Model", bound=nn.Module)
 Forward = Callable[..., Any] | None

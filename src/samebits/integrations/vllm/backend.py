@@ -21,7 +21,7 @@ from samebits.integrations.vllm.paged import Step, attend
 from samebits.integrations.vllm.refusals import check_settings
 from samebits.models.cache import PAGE_SIZE
 from samebits.operands import Rope
-from samebits.ops.cache import MAX_HEAD_SIZE
+from samebits.ops.attention.cache import MAX_HEAD_SIZE
 
 
 class Builder(AttentionMetadataBuilder):

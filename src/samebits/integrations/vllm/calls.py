@@ -6,7 +6,7 @@ They take vLLM's parameters by `.data`, since each attribute of its subclasses c
 import torch
 
 from samebits.operands import Norm
-from samebits.ops.linear import linear
+from samebits.ops.linear.op import linear
 from samebits.ops.rows import rms_norm
 
 # vLLM writes weights only between steps, and offloading is refused.

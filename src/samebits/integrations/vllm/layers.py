@@ -19,7 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 
 from samebits.integrations.vllm.calls import PDL, normalize, project
 from samebits.operands import HALVES
-from samebits.ops.experts import experts
+from samebits.ops.experts.op import experts
 
 # By vLLM's names. Its "swigluoai" interleaves gate and up rows, where ours has the gate rows first.
 ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from samebits.operands import FP8, Rope
-from samebits.ops.append import append_kv
-from samebits.ops.attention import attention
+from samebits.ops.attention.append import append_kv
+from samebits.ops.attention.op import attention
 
 
 @dataclass

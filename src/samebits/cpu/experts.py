@@ -1,0 +1,64 @@
+"""A mixture of experts, one expert at a time."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from samebits.cpu import linear, rows
+from samebits.cpu.fixed import widen
+
+
+class Projection(NamedTuple):
+    """One of the two matrices of every expert, as stored."""
+
+    data: torch.Tensor
+    scale: Any = None
+    bias: torch.Tensor | None = None
+    block: tuple[int, int] | None = None
+
+    def product(self, expert: int, x: torch.Tensor, quantize: str | None) -> torch.Tensor:
+        scale = self.scale
+        if isinstance(scale, torch.Tensor) and scale.numel() > 1:
+            scale = scale[expert]
+        stored, x_scale = rows.transform(x, None, None, quantize, None)
+        return linear.product(stored, x_scale, self.data[expert], scale, self.block)
+
+    def finish(self, expert: int, y: torch.Tensor, activation: str | None = None) -> torch.Tensor:
+        return linear.epilogue(y, None if self.bias is None else self.bias[expert], activation=activation)
+
+
+def experts(
+    x: torch.Tensor,
+    gate_up: Projection,
+    down: Projection,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    residual: torch.Tensor | None = None,
+    activation: str = "swiglu",
+    shared: int = 0,
+    weigh: str = "output",
+    quantize: str | None = None,
+) -> torch.Tensor:
+    """The unrounded result. The activation between the two projections rounds to x's dtype."""
+    count = len(gate_up.data)
+    wrong = (ids < 0) | (ids >= count - shared)
+    if wrong.any():
+        raise ValueError(f"ids holds {ids[wrong][0]}; it must be from 0 to {count - shared - 1}")
+    ids = torch.cat([ids, torch.arange(count - shared, count, device=x.device).expand(len(x), -1)], 1)
+    weights = F.pad(widen(weights).to(widen(x).dtype), (0, shared), value=1.0)[..., None]
+
+    parts = weights.new_empty(*ids.shape, down.data.shape[1])
+    for expert in ids.unique().tolist():
+        token, slot = (ids == expert).nonzero(as_tuple=True)
+        y = gate_up.product(expert, x[token], quantize)
+        if weigh == "input":
+            y *= weights[token, slot]
+        hidden = gate_up.finish(expert, y, activation).to(x.dtype)
+        parts[token, slot] = down.finish(expert, down.product(expert, hidden, quantize))
+    if weigh == "output":
+        parts *= weights
+    total = torch.zeros_like(parts[:, 0])
+    for part in parts.unbind(1):
+        total += part
+    return linear.epilogue(total, residual=residual)

@@ -1,0 +1,1 @@
+"""The kernels of `attention`, `append_kv` and `merge_states`."""

@@ -1,0 +1,244 @@
+"""Folding stored softmax states: those of attention's lanes, and a caller's in `merge_states`."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from samebits.attention_args import AttentionArgs
+from samebits.kernels import pdl
+from samebits.kernels.attention.batch import Batch, locate, position_of, unpack
+from samebits.kernels.attention.cache import head_start, head_tile, load_heads, store_heads
+from samebits.kernels.attention.key_lanes import TILE, in_lane
+from samebits.kernels.attention.query_tiles import visible
+from samebits.kernels.attention.softmax_state import LN_2, LOG2_E, empty, fold, mean, whole
+from samebits.kernels.conversions import narrow, read_scale, unscale
+
+# A stored state is its acc, then top and mass, padded to 16 bytes.
+STATE_EXTRA = tl.constexpr(4)
+# The bits of a top of -inf and a mass of 0.
+NO_KEYS = tl.constexpr(0xFF800000)
+
+
+@dataclass(frozen=True)
+class FoldConfig:
+    """For `merge_kernel`. All but the last three are as in the `AttentionConfig` whose states it folds."""
+
+    kv_heads: int
+    group: int
+    dv: int
+    lanes: int
+    causal: bool
+    window: int | None
+    chunk: int | None
+    mask_words: int
+    v_by_token: bool
+    pdl: bool
+    parts: int
+    block_m: int
+    slots: int
+    settled: bool  # no kernel in flight writes the inputs, so they may be loaded ahead of the PDL wait
+
+
+@triton.jit
+def state_at(
+    p: tl.tuple, b: tl.tuple, kv_head: tl.tensor, lane: tl.tensor, row: tl.tensor, c: tl.constexpr
+) -> tl.tensor:
+    """In the scratch, [Hkv, slots, T x group, Dv + STATE_EXTRA], where a tile's rows are evenly spaced."""
+    return p.states + ((kv_head * b.slots + lane) * b.tokens * c.group + row) * (c.dv + STATE_EXTRA)
+
+
+@triton.jit
+def store_state(at: tl.tensor, state: tl.tuple, live: tl.tensor, c: tl.constexpr) -> None:
+    """Marked to stay in L2 while the keys stream past."""
+    pointers, mask = head_tile(at, 1, live, c.dv, state[2][0].shape[1] * len(state[2]))
+    tl.store(pointers, whole(state[2]), mask, eviction_policy="evict_last")
+    top, mass = state[0].to(tl.uint32, bitcast=True), state[1].to(tl.uint32, bitcast=True)
+    tl.store(
+        (at + c.dv).to(tl.pointer_type(tl.uint64)),
+        top.to(tl.uint64) | mass.to(tl.uint64) << 32,
+        live,
+        eviction_policy="evict_last",
+    )
+
+
+@triton.jit
+def load_state(at: tl.tensor, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    both = tl.load((at + c.dv).to(tl.pointer_type(tl.uint64)), live, NO_KEYS)
+    top = both.to(tl.uint32).to(tl.float32, bitcast=True)
+    mass = (both >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
+    return top, mass, (load_heads(at, 1, live, c.dv, 16 * c.parts),)
+
+
+@triton.jit
+def load_ending(p: tl.tuple, s: tl.tuple, head: tl.tensor, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """What `finish` needs: the sink, V's scale and the output's, or 1 for those not in use."""
+    sink, v_scale, out_scale = 1.0, 1.0, 1.0
+    if p.sinks is not None:
+        sink = tl.load(p.sinks + head * s.sinks[0], live, 0.0).to(tl.float32)
+    if p.v_scale is not None and not c.v_by_token:
+        v_scale = read_scale(p.v_scale, head // c.group * s.v_scale[2], live)
+    if p.out_scale is not None:
+        out_scale = read_scale(p.out_scale, head * 0, live)
+    return sink, v_scale, out_scale
+
+
+@triton.jit
+def finish(
+    p: tl.tuple,
+    s: tl.tuple,
+    state: tl.tuple,
+    ending: tl.tuple,
+    token: tl.tensor,
+    head: tl.tensor,
+    live: tl.tensor,
+    broken: tl.tensor,
+    c: tl.constexpr,
+) -> None:
+    """Write the output and lse of a state that has all its keys."""
+    sink, v_scale, out_scale = ending
+    if p.sinks is not None:
+        state = fold(
+            state, (sink * LOG2_E, tl.full(sink.shape, 1.0, tl.float32), [tl.zeros_like(x) for x in state[2]])
+        )
+    mass = state[1] + tl.where(broken, float("nan"), 0.0)
+    out = mean((state[0], mass, state[2]), v_scale)
+    if p.out_scale is not None:
+        out = unscale(out, out_scale[:, None])
+    store_heads(
+        head_start(p.out, s.out, token, head), s.out[2], narrow(out, p.out.dtype.element_ty), live, c.dv
+    )
+    if p.lse is not None:
+        lse = (state[0] + tl.log2(mass)) * LN_2
+        tl.store(p.lse + token.to(tl.int64) * (c.kv_heads * c.group) + head, lse, live)
+
+
+class Query(NamedTuple):
+    """A block's token, which sees the keys from `low` up to `high`."""
+
+    token: Any
+    exists: Any
+    low: Any
+    high: Any
+    broken: Any
+
+
+@triton.jit
+def _find_query(
+    p: tl.tuple, s: tl.tuple, b: tl.tuple, index: tl.tensor, stale: tl.constexpr, c: tl.constexpr
+) -> tl.tuple:
+    owner, index = locate(p, s, b, index, 1, 1, stale, c)
+    token, exists = owner.first + index, index < owner.tokens
+    low, high = visible(owner, position_of(p, s, owner, token, stale, c), c)
+    return Query(token, exists, low, tl.where(exists, high, 0), owner.length < 0)
+
+
+@triton.jit
+def _first_state(p: tl.tuple, b: tl.tuple, query: tl.tuple, head: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    real = tl.minimum(head, c.kv_heads * c.group - 1)
+    return state_at(p, b, real // c.group, 0, query.token * c.group + real % c.group, c)
+
+
+@triton.jit
+def _load_lane(at: tl.tensor, query: tl.tuple, lane: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """A lane's stored state, or an empty one if the query has no key there."""
+    if c.window is None and c.chunk is None:
+        stored = lane < tl.cdiv(query.high, TILE)
+    else:
+        stored = in_lane(lane, query.low, query.high, c)
+    return load_state(at, tl.broadcast_to(stored, [c.block_m]), c)
+
+
+@triton.jit
+def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
+    """Fold the lanes of one token and `block_m` heads in order, of which there are at most `slots`.
+
+    Unless the inputs are `settled`, what is read ahead of the PDL wait is only a guess at which states to
+    load. It is read again while they are on their way, and if it was stale the lanes are folded again.
+    """
+    b = unpack(sizes)
+    pdl.release(c)
+    heads: tl.constexpr = c.kv_heads * c.group
+    blocks: tl.constexpr = triton.cdiv(heads, c.block_m)
+    index, head = tl.program_id(0) // blocks, tl.program_id(0) % blocks * c.block_m + tl.arange(0, c.block_m)
+    guess = _find_query(p, s, b, index, not c.settled, c)
+    at, step = _first_state(p, b, guess, head, c), b.tokens * c.group * (c.dv + STATE_EXTRA)
+    if c.settled:
+        query, ending = guess, load_ending(p, s, head, head < heads, c)
+    pdl.wait(c)
+    states: tl.tuple = ()
+    for lane in tl.static_range(tl.constexpr(c.slots)):
+        states += (_load_lane(at, guess, lane, c),)
+        at += step
+    if not c.settled:
+        ending, query = load_ending(p, s, head, head < heads, c), _find_query(p, s, b, index, False, c)
+    token, live = query.token + head * 0, (head < heads) & query.exists
+    total = empty(c.block_m, max(triton.next_power_of_2(c.dv), 16 * c.parts))
+    for lane in tl.static_range(len(states)):
+        total = fold(total, states[lane])
+    finish(p, s, total, ending, token, head, live, query.broken, c)
+    if not c.settled:
+        if (query.token != guess.token) | (query.low != guess.low) | (query.high != guess.high):
+            again = empty(c.block_m, max(triton.next_power_of_2(c.dv), 16 * c.parts))
+            for slot in range(c.slots):
+                again = fold(
+                    again, _load_lane(_first_state(p, b, query, head, c) + slot * step, query, slot, c)
+                )
+            # Other threads may have stored these elements the first time.
+            tl.debug_barrier()
+            finish(p, s, again, ending, token, head, live, query.broken, c)
+
+
+class MergeArgs(NamedTuple):
+    """`outs` and `lses` are tuples of stacks of states: [count, T, H, D] and [count, T, H]."""
+
+    outs: Any
+    lses: Any
+    out: Any
+    lse: Any
+
+
+@dataclass(frozen=True)
+class MergeConfig:
+    heads: int
+    d: int
+    to_base_2: float
+    block_m: int
+    prefetch: bool
+    pdl: bool
+
+
+@triton.jit(do_not_specialize=["rows"])
+def merge_states_kernel(p: MergeArgs, s: tl.tuple, rows: tl.int32, count: tl.int32, c: tl.constexpr) -> None:
+    """Fold the states in order. Their lses keep their base, so that a lone state comes out as it went in."""
+    pdl.release(c)
+    row = tl.program_id(0).to(tl.int64) * c.block_m + tl.arange(0, c.block_m)
+    token, head, live = row // c.heads, row % c.heads, row < rows
+    if c.prefetch:
+        for i in tl.static_range(len(p.outs)):
+            pdl.prefetch(head_start(p.outs[i], s.outs[i][1:], token, head), tl.where(live, c.d, 0), c)
+            pdl.prefetch(
+                head_start(p.lses[i], s.lses[i][1:], token, head), tl.where(live, c.heads - head, 0), c
+            )
+    pdl.wait(c)
+    total = empty(c.block_m, triton.next_power_of_2(c.d))
+    for i in tl.static_range(len(p.outs)):
+        out_at, lse_at = (
+            head_start(p.outs[i], s.outs[i][1:], token, head),
+            head_start(p.lses[i], s.lses[i][1:], token, head),
+        )
+        for _ in range(count):
+            lse = tl.load(lse_at, live, 0.0).to(tl.float32)
+            out = load_heads(out_at, s.outs[i][3], live, c.d).to(tl.float32)
+            out = tl.where(lse[:, None] == float("-inf"), 0.0, out)
+            total = fold(total, (lse, tl.full(lse.shape, 1.0, tl.float32), (out,)), c.to_base_2)
+            out_at, lse_at = out_at + s.outs[i][0], lse_at + s.lses[i][0]
+    store_heads(
+        head_start(p.out, s.out, token, head),
+        s.out[2],
+        mean(total, 1.0).to(p.out.dtype.element_ty),
+        live,
+        c.d,
+    )
+    tl.store(p.lse + row, tl.fma(tl.log2(total[1]), 1.0 / c.to_base_2, total[0]), live)

@@ -1,0 +1,172 @@
+"""Which queries a block of `attention` has, and which keys they see in this pass.
+
+A row is one (token, head in group). A tile of rows shares one read of its keys, and its `scope` says how far
+the sharing goes. Passes run from the latest keys to the earliest, as a lane does:
+
+- "token": one draft. It reads the tiles that hold drafts, gathered along its own path.
+- "sequence": the tokens of a sequence. With no drafts and no shared prefix, this is the only pass.
+- "group": the tokens of a group of sequences. It reads their prefix's whole tiles, from the first of them.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from samebits.kernels.attention.batch import (
+    draft_words,
+    group_of,
+    locate,
+    locate_group,
+    owners_of,
+    position_of,
+    prefix_of,
+)
+from samebits.kernels.attention.key_lanes import TILE
+
+NO_KEY = tl.constexpr(1 << 30)
+
+
+class Rows(NamedTuple):
+    """Vectors over a tile. This pass has the keys from `low` up to `high`, and earlier ones had the rest."""
+
+    token: Any
+    head: Any
+    live: Any
+    position: Any
+    low: Any
+    high: Any
+    done_low: Any
+    done_high: Any
+    broken: Any
+
+
+class Reader(NamedTuple):
+    """What a block reads: the keys of `sequence` from `low` up to `high`."""
+
+    sequence: Any
+    head: Any
+    row: Any  # its first, counted over the batch
+    low: Any
+    high: Any
+    all_low: Any  # every row sees the keys from here up to `all_high`
+    all_high: Any
+    done_low: Any  # earlier passes had no keys but those from here up to `done_high`
+    done_high: Any
+    cached: Any  # with `words`, the path of a draft
+    words: Any
+    broken: Any
+    idle: Any  # the tile has no rows
+
+
+@triton.jit
+def visible(owner: tl.tuple, position: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The keys from `low` up to, but without, `high` that a query sees."""
+    after = tl.maximum(position + 1, 0)
+    low = after * 0
+    if c.window is not None:
+        low = tl.maximum(after - c.window, 0)
+    if c.chunk is not None:
+        low = tl.maximum(low, tl.maximum(position, 0) // c.chunk * c.chunk)
+    return low, after if c.causal else low + tl.maximum(owner.length, 0)
+
+
+@triton.jit
+def _pass_keys(p: tl.tuple, owner: tl.tuple, shared: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """The keys that this pass takes, if they are visible."""
+    cached = tl.maximum(owner.length - owner.tokens, 0)
+    near, far = cached // TILE * TILE, tl.maximum(tl.minimum(cached, shared), 0) // TILE * TILE
+    if c.scope == "token":
+        return near if c.stores else near * 0, near * 0 + NO_KEY
+    elif c.scope == "sequence":
+        return far, near if p.draft_mask is not None else near * 0 + NO_KEY
+    else:
+        return far * 0, far
+
+
+@triton.jit
+def _hull(low: tl.tensor, high: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The least range that holds those of the rows."""
+    some = live & (low < high)
+    return tl.min(tl.where(some, low, NO_KEY)), tl.max(tl.where(some, high, 0))
+
+
+@triton.jit
+def query_tile(p: tl.tuple, s: tl.tuple, b: tl.tuple, stale: tl.constexpr, c: tl.constexpr) -> tl.tuple:
+    """This block's `Rows` and `Reader`, and the rows' owner. Axes 1 and 2 of the grid count tiles."""
+    kv_head, tile = tl.program_id(0) % c.kv_heads, tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+    if not c.stores:
+        # A sequence's last queries have the most keys, so they go first.
+        tile = tl.num_programs(2) * tl.num_programs(1) - 1 - tile
+    lane = tl.arange(0, c.block_m)
+    shared, broken = 0, tl.full([], False, tl.int1)
+    if c.scope == "group":
+        group, first, tokens, first_row = locate_group(p, s, b, tile, c.block_m, c.group, stale)
+        sequence, shared, broken = prefix_of(p, s, b, group, stale)
+    else:
+        if c.scope == "token":
+            tiles: tl.constexpr = triton.cdiv(c.group, c.block_m)
+            owner, index = locate(p, s, b, tile // tiles, 1, 1, stale, c)
+            first_row, tokens = (
+                index * c.group + tile % tiles * c.block_m,
+                tl.minimum(index + 1, owner.tokens),
+            )
+        else:
+            owner, first_row = locate(p, s, b, tile, c.block_m, c.group, stale, c)
+            tokens = owner.tokens
+        sequence, first = owner.sequence, owner.first
+        if c.scope == "sequence" and c.shares:
+            _, shared, broken = prefix_of(p, s, b, group_of(p, s, b, sequence, stale), stale)
+    row = first_row + lane
+    token, live = first + row // c.group, row < tokens * c.group
+    if c.scope == "group":
+        owner = owners_of(p, s, b, tl.where(live, token, b.tokens - 1), stale, c)
+
+    position = position_of(p, s, owner, token, stale, c)
+    start, stop = _pass_keys(p, owner, shared, c)
+    seen_low, seen_high = visible(owner, position, c)
+    rows = Rows(
+        token,
+        kv_head * c.group + row % c.group,
+        live,
+        position,
+        tl.maximum(seen_low, start),
+        tl.minimum(seen_high, stop),
+        tl.maximum(seen_low, stop),
+        seen_high,
+        owner.length < 0,
+    )
+
+    top_token = first + first_row // c.group
+    words: tl.tuple = ()
+    cached, done_low, done_high = 0, 0, 0
+    if c.resumes:
+        low, high = _hull(rows.low, rows.high, live)
+        done_low, done_high = _hull(rows.done_low, rows.done_high, live)
+        all_low, all_high = tl.max(tl.where(live, rows.low, 0)), tl.min(tl.where(live, rows.high, NO_KEY))
+    else:
+        # The rows' ranges rise with their tokens.
+        end_token = first + tl.minimum((first_row + c.block_m - 1) // c.group, tokens - 1)
+        low, all_high = visible(owner, position_of(p, s, owner, top_token, stale, c), c)
+        all_low, high = visible(owner, position_of(p, s, owner, end_token, stale, c), c)
+        low, cached = tl.maximum(low, start), owner.length - owner.tokens
+        if c.scope == "token":
+            words = draft_words(p, s, owner, top_token, stale, c)
+    idle = first_row >= tokens * c.group
+    high = tl.where(idle, 0, high)
+    reader = Reader(
+        sequence,
+        kv_head,
+        first * c.group + first_row,
+        low,
+        high,
+        all_low,
+        all_high,
+        done_low,
+        done_high,
+        cached,
+        words,
+        broken,
+        idle,
+    )
+    return rows, reader, owner

@@ -1,0 +1,1 @@
+"""`attention`, `append_kv` and `merge_states`."""

@@ -1,0 +1,173 @@
+"""How `attention` is cut up on a GPU.
+
+The number of lanes is numerics, and follows from the cache's heads alone. The passes are schedule.
+"""
+
+from typing import NamedTuple
+
+from samebits.kernels.attention.key_lanes import TILE
+from samebits.kernels.attention.merge import STATE_EXTRA
+from samebits.ops.attention.cache import MAX_HEAD_SIZE
+from samebits.ops.launch import Target, cdiv, next_power_of_2
+
+MAX_SCRATCH_BYTES = 256 << 20
+# Sharing keys between sequences or drafts saves so much that it may take more.
+MAX_SHARING_BYTES = 1 << 30
+# Up to this many rows, a tile's queries go on the narrow side of the dots.
+FEW_ROWS = 16
+# Blocks that take this many bytes a step for each SM reach the bandwidth with no splits.
+SATURATING_BYTES = 30_000
+# With many rows, a merge is worth its launch only for contexts longer than this.
+SHORT_CONTEXT = 2048
+# Lengths are unknown here, and one long sequence in one block would hold up a whole batch. That outweighs
+# a merge from this many possible keys for each block that an SM has, until an SM has too many to notice.
+RAGGED_KEYS, RAGGED_BLOCKS = 1100, 8
+
+
+class Problem(NamedTuple):
+    tokens: int
+    sequences: int
+    longest: int  # the most tokens of one sequence
+    capacity: int
+    reach: int  # the most keys that one query sees
+    groups: int  # with a shared prefix, or 0
+    drafts: bool
+    kv_heads: int
+    group: int
+    d: int
+    dv: int
+    itemsize: int  # of the cache
+
+    @property
+    def wide(self) -> bool:
+        """MLA's head, which is read once as key and value."""
+        return self.d > MAX_HEAD_SIZE
+
+    @property
+    def tile_bytes(self) -> int:
+        return (
+            TILE.value
+            * self.itemsize
+            * (self.d if self.wide else next_power_of_2(self.d) + next_power_of_2(self.dv))
+        )
+
+
+class Pass(NamedTuple):
+    scope: str
+    block_m: int
+    splits: int  # blocks that share out a tile's lanes; 0 for one that folds them and finishes
+    warps: int
+    stages: int
+    prefetch: bool  # a block asks L2 for its first tile ahead of the wait
+    keys_as_rows: bool
+    registers: int | None = None
+    one_lane: bool = False
+
+
+def count_lanes(p: Problem) -> int:
+    """Enough for one sequence to reach the bandwidth, which takes two blocks an SM with an 8-bit cache."""
+    return 16 if p.wide else min(max(256 // p.itemsize // next_power_of_2(p.kv_heads), 8), 64)
+
+
+def count_slots(p: Problem) -> int:
+    """The lanes that a query can reach."""
+    return max(min(count_lanes(p), cdiv(p.capacity, TILE.value)), 1)
+
+
+def scratch_bytes(p: Problem) -> int:
+    return 4 * p.tokens * p.kv_heads * p.group * count_slots(p) * (p.dv + STATE_EXTRA.value)
+
+
+def _height(p: Problem, scope: str, rows: int, keys: int, target: Target) -> int:
+    cramped, narrow = target.shared_bytes < 128 << 10, max(p.d, p.dv) <= 128
+    if p.wide:
+        # Any taller, and Hopper would use dots that ptxas 12.8 miscompiles where two read one tile.
+        return 8 if cramped else 32 if p.tokens * p.group >= 1024 and target.shared_bytes > 200_000 else 16
+    if scope == "group" and keys <= SHORT_CONTEXT and p.tokens * p.group * p.kv_heads <= 32 * target.sms:
+        return FEW_ROWS
+    if scope == "group" and rows >= 128 and keys > SHORT_CONTEXT and narrow and p.itemsize == 2:
+        return 128
+    if rows > FEW_ROWS:
+        return 32 if cramped and not narrow else 64
+    return max(next_power_of_2(rows), 8)
+
+
+def _stages(p: Problem, height: int, target: Target) -> int:
+    """As deep as lets two blocks share an SM. If more fitted, those that start early would crowd some SMs."""
+    widened = p.itemsize == 1 and (height >= 64 or p.wide)
+    spare = 4096 + 2 * height * next_power_of_2(p.d) + 2 * p.tile_bytes * widened
+    fitting = (target.shared_bytes - spare) // p.tile_bytes
+    buffers = min(max(3 * 32768 // p.tile_bytes, 2), 3 if height >= 64 else 5, max(fitting, height == 8))
+    # A tile that goes through registers frees its buffer a stage sooner.
+    return max(buffers + (height == 8 or p.wide or (p.itemsize == 1 and height < 64)), 1)
+
+
+def _crowded(p: Problem, step: Pass, blocks: int, last: bool, target: Target) -> Pass:
+    """A pass with fewer stages, where more blocks on an SM count for more than depth."""
+    most, registers = step.stages, None
+    if step.block_m == 64:
+        # States and widened keys pass through shared memory too.
+        if blocks > target.sms and (step.splits or p.drafts or p.groups or p.itemsize == 1):
+            most = 2
+    elif step.keys_as_rows and not last and (step.scope == "token" or blocks > 2 * target.sms):
+        # These have a tile or two each. With one stage, two dots could read one buffer: see `_height`.
+        most, registers = 2, 128 if step.block_m == 8 and p.tile_bytes <= 32768 else None
+    elif step.block_m == 8 and blocks > 2 * target.sms:
+        most = 4 if p.tile_bytes < 32768 else 3 if step.splits or blocks <= 3 * target.sms else most
+    return step._replace(stages=min(step.stages, most), registers=registers)
+
+
+def _ragged_splits(p: Problem, blocks: int, keys: int, target: Target) -> int:
+    """For few queries a sequence: splits that even out a batch too large to need any otherwise, or 0."""
+    load = blocks / target.sms
+    if p.wide or not 0.5 < load <= min(keys / RAGGED_KEYS, RAGGED_BLOCKS):
+        return 0
+    return min(16 if load < 1.5 else 8, count_slots(p))
+
+
+def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool, target: Target) -> Pass:
+    """The pass for `owners` of up to `rows` rows, which read up to `keys` keys."""
+    height = _height(p, scope, rows, keys, target)
+    packed = min(p.tokens * p.group // height + owners, p.tokens * cdiv(p.group, height))
+    blocks = p.kv_heads * min(owners * cdiv(rows, height), packed)
+    places = target.sms * (1 if p.wide or height == 128 or (height == 64 and keys <= SHORT_CONTEXT) else 2)
+    splits = max(min(places // max(blocks, 1), count_slots(p), cdiv(keys, TILE.value)), 1)
+    if height > FEW_ROWS and not p.wide:
+        worthwhile = keys > SHORT_CONTEXT or rows <= height
+    else:
+        worthwhile = p.wide or blocks * p.tile_bytes < SATURATING_BYTES * target.sms
+    if last and height <= FEW_ROWS and (ragged := _ragged_splits(p, blocks, keys, target)):
+        splits, worthwhile = ragged, True
+    if last and not (splits > 1 and worthwhile and scratch_bytes(p) <= MAX_SCRATCH_BYTES):
+        splits = 0
+    few = height <= (8 if p.wide else FEW_ROWS)
+    prefetch = height < 64 and 0 < splits * blocks <= places
+    step = Pass(
+        scope, height, splits, 8 if height in (32, 128) else 4, _stages(p, height, target), prefetch, few
+    )
+    return _crowded(p, step, blocks * max(splits, 1), last, target)
+
+
+def _by_lane(p: Problem, step: Pass, resumes: bool) -> Pass:
+    """If every lane has its own block, a pass that resumes, or has one tile a lane, needs less code."""
+    if step.splits < count_slots(p) or p.wide:
+        return step
+    # With one stage, a taller tile's two dots could read one buffer: see `_height`.
+    if p.capacity <= step.splits * TILE.value and step.block_m == 8:
+        return step._replace(one_lane=True, stages=1)
+    return step._replace(one_lane=resumes)
+
+
+def choose(p: Problem, target: Target) -> list[Pass]:
+    """The passes in order. If the last one has splits, a merge follows."""
+    affordable = scratch_bytes(p) <= MAX_SHARING_BYTES
+    if p.drafts and not affordable:
+        return [_shape(p, "token", p.tokens, p.group, p.reach, True, target)]
+    shares = p.groups > 0 and affordable
+    keys = min(p.capacity, p.reach + p.longest + TILE.value)
+    passes = [_shape(p, "sequence", p.sequences, p.longest * p.group, keys, not shares, target)]
+    if p.drafts:
+        passes.insert(0, _shape(p, "token", p.tokens, p.group, p.longest + TILE.value, False, target))
+    if shares:
+        passes.append(_shape(p, "group", p.groups, cdiv(p.tokens, p.groups) * p.group, keys, True, target))
+    return [_by_lane(p, step, index > 0) for index, step in enumerate(passes)]

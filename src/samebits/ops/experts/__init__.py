@@ -1,0 +1,1 @@
+"""`experts`, `route` and `topk`."""

@@ -1,0 +1,1 @@
+"""`linear`, and the product with a matrix for each head."""
