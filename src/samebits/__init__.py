@@ -4,9 +4,10 @@ from samebits.engine.beams import Beam
 from samebits.engine.engine import Stats
 from samebits.engine.job import Job
 from samebits.engine.request import Completion, SamplingParams, Update
+from samebits.formats import Fp8Weight, Mxfp4Weight
 from samebits.llm import LLM
 from samebits.numerics import NUMERICS_VERSION, fingerprint
-from samebits.operands import Fp8Weight, Mxfp4Weight, Norm, Rope, Temperature
+from samebits.operands import Norm, Rope, Temperature
 from samebits.ops.attention.append import append_kv
 from samebits.ops.attention.merge import merge_states
 from samebits.ops.attention.op import attention

@@ -79,7 +79,9 @@ def test_quantised_weights(form, x_scale, rows, arch):
     with compiling_for(arch) as kernels:
         sb.linear(torch.empty(rows, 2048, dtype=torch.bfloat16), weight, x_scale=x_scale, activation="swiglu")
     if arch == 90:
-        (product,) = (kernel for kernel in kernels if kernel.name == "linear_kernel")
+        (product,) = (
+            kernel for kernel in kernels if kernel.name.endswith(("few_rows_kernel", "many_rows_kernel"))
+        )
         assert "wgmma" in product.asm["ptx"]
         # Weights in registers must not be left to a dot that is still running when the next step loads them.
         assert not re.search(r"wgmma.wait_group\S* ([2-9]|\d\d)", product.asm["ptx"])
@@ -89,7 +91,11 @@ def product_code(form, x_scale, rows):
     weight, _ = random_weight(form, 3584, 2048, "cpu")
     with compiling_for(90) as kernels:
         sb.linear(torch.empty(rows, 2048, dtype=torch.bfloat16), weight, x_scale=x_scale)
-    return get_sass(next(kernel for kernel in kernels if kernel.name == "linear_kernel").asm["cubin"])
+    return get_sass(
+        next(
+            kernel for kernel in kernels if kernel.name.endswith(("few_rows_kernel", "many_rows_kernel"))
+        ).asm["cubin"]
+    )
 
 
 @pytest.mark.parametrize("rows", [8, 128])

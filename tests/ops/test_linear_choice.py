@@ -1,9 +1,11 @@
 """Whatever the table holds, the schedules that come of it are sound."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
+from samebits.bench.linear_case import problem_of
 from samebits.ops.launch import Target, cdiv
 from samebits.ops.linear import choice as linear_choice
 from samebits.ops.linear.rule import MIN_COLUMNS, MIN_HEIGHT, ROW_CLASSES, UNSTACKED, Problem
@@ -14,17 +16,18 @@ H200 = Target(90, 132, SHARED_BYTES[90])
 
 @pytest.mark.parametrize("k", [32, 576, 4096, 14336])
 @pytest.mark.parametrize("n", [1, 896, 2048, 4096, 6144, 7168, 10240, 128256])
-@pytest.mark.parametrize("form", [(16, 16), (8, 8), (8, 16), (4, 16)])
+@pytest.mark.parametrize("form", ["w16x16", "w8x8", "w8x16", "w4x16"])
 def test_the_rows_layout_and_card_leave_the_segments_and_the_instruction_alone(form, n, k):
     segments = Problem(1, n, k).segments
     for rows in (1, 2, 3, 8, 9, 17, 33, 65, 129, 257, 513, 1025, 100_000):
         for gated, k_major, sms in ((False, True, 132), (True, False, 114)):
-            p = Problem(rows, n, k, *form, gated, k_major)
+            p = problem_of(form, n, k, rows)
+            p = p._replace(gated=gated, loader=replace(p.loader, k_major=k_major))
             s = linear_choice.choose(p, H200._replace(sms=sms))
             stack = 1 if s.split in UNSTACKED else segments
             assert p.segments == segments
             assert stack * s.block_n >= MIN_HEIGHT and stack * s.block_m >= MIN_COLUMNS
-            assert s.block_k == 128 or form in ((16, 16), (8, 16))
+            assert s.block_k == 128 or form in ("w16x16", "w8x16")
             assert cdiv(k if s.split == "serial" else p.segment, s.block_k) % s.unroll == 0
 
 

@@ -142,7 +142,11 @@ def test_errors_name_the_argument(device):
         ({"weight": weight.data}, TypeError, "Fp8Weight"),
         ({"weight": sb.Fp8Weight(weight.data, -1.0)}, ValueError, "it must be positive"),
         ({"weight": x, "x_scale": "token"}, TypeError, "Fp8Weight"),
-        ({"weight": random_weight("mxfp4", 8, 64, device)[0]}, ValueError, "weight has K = 64"),
+        (
+            {"weight": random_weight("mxfp4", 8, 64, device)[0]},
+            ValueError,
+            r"weight has shape \[8, 64\]; it must be \[N, 256\]",
+        ),
         ({"out_scale": 1.0, "out_dtype": BF16}, TypeError, "out_scale"),
     ]
     for change, error, message in cases:

@@ -7,8 +7,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from samebits.cpu.linear import E2M1
-from samebits.kernels.conversions import HIGH_INT8, LOW_INT8, e2m1_code
+from samebits.formats.mxfp4 import E2M1, e2m1_code
+from samebits.kernels.conversions import HIGH_INT8, LOW_INT8
 from samebits.kernels.dots import COPY
 from samebits.kernels.reductions import larger
 

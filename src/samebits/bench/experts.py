@@ -20,7 +20,7 @@ ROUTERS = {
 }
 LAYERS = {
     "Qwen3-30B-A3B BF16": Layer(128, 8, 2048, 768),
-    "Qwen3-30B-A3B FP8": Layer(128, 8, 2048, 768, "fp8"),
+    "Qwen3-30B-A3B FP8": Layer(128, 8, 2048, 768, "fp8-row"),
     "gpt-oss-20b MXFP4": Layer(32, 4, 2880, 2880, "mxfp4", "swiglu_oss"),
 }
 

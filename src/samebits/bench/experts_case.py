@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from samebits.cpu.experts import Projection
-from samebits.cpu.linear import dequantize, epilogue
-from samebits.operands import FP8
+from samebits import formats
+from samebits.bench.weights import random_weights
+from samebits.cpu.linear import epilogue
 from samebits.ops.experts.launches import ExpertsArgs, Options
 from samebits.ops.experts.op import run
 from samebits.ops.experts.rule import Schedule
@@ -20,30 +20,20 @@ class Layer(NamedTuple):
     top_k: int
     hidden: int
     middle: int
-    format: str = "plain"  # FP8 has a scale for each row, and quantises by token
+    format: str = "plain"  # of `random_weights`. FP8 inputs are quantised by token.
     activation: str = "swiglu"
 
 
-def _projection(form: str, count: int, n: int, k: int) -> Projection:
-    if form == "mxfp4":
-        blocks = torch.empty(count, n, k // 2, device="cuda", dtype=torch.uint8).random_()
-        return Projection(blocks, torch.full((count, n, k // 32), 120, device="cuda", dtype=torch.uint8))
-    data = torch.randn(count, n, k, device="cuda", dtype=torch.bfloat16)
-    if form == "fp8":
-        return Projection(data.to(FP8), torch.full((count, n, 1), k**-0.5, device="cuda"))
-    return Projection(data.mul_(k**-0.5))
-
-
 @functools.lru_cache(1)
-def _projections(layer: Layer) -> tuple[Projection, Projection]:
+def _projections(layer: Layer) -> tuple[formats.Parts, formats.Parts]:
     return (
-        _projection(layer.format, layer.experts, 2 * layer.middle, layer.hidden),
-        _projection(layer.format, layer.experts, layer.hidden, layer.middle),
+        formats.parts_of(random_weights(layer.format, layer.experts, 2 * layer.middle, layer.hidden)),
+        formats.parts_of(random_weights(layer.format, layer.experts, layer.hidden, layer.middle)),
     )
 
 
 class ExpertsCase:
-    """Ids are spread evenly. Each call turns them by k, so that one token's experts are never in L2."""
+    """Ids are spread evenly. Each call shifts them by k, so that one token's experts are never in L2."""
 
     def __init__(self, layer: Layer, tokens: int) -> None:
         count, k = layer.experts, layer.top_k
@@ -57,11 +47,22 @@ class ExpertsCase:
         self.ids = [places[(ids + turn * k) % count] for turn in range(self.copies)]
         stored = [t for p in (self.gate_up, self.down) for t in (p.data, p.scale) if t is not None]
         self.bytes = len(ids.unique()) * sum(t[0].nbytes for t in stored)
-        x_scale = "token" if layer.format == "fp8" else None
-        self.options = Options((layer.format,) * 2, activation=layer.activation, quantize=x_scale)
+        x_scale = "token" if layer.format == "fp8-row" else None
+        self.options = Options(
+            self.gate_up.format, self.down.format, activation=layer.activation, quantize=x_scale
+        )
 
     def call(self, index: int, schedule: Schedule | None = None) -> torch.Tensor:
-        operands = (*self.gate_up[:3], *self.down[:3], self.weights, self.ids[index])
+        operands = (
+            self.gate_up.data,
+            self.gate_up.scale,
+            None,
+            self.down.data,
+            self.down.scale,
+            None,
+            self.weights,
+            self.ids[index],
+        )
         return run(ExpertsArgs(self.x, *operands, None, self.out), self.options._replace(schedule=schedule))
 
     def grouped_mm(self, index: int) -> torch.Tensor:
@@ -75,9 +76,8 @@ class ExpertsCase:
         parts = torch.empty_like(ordered).index_copy_(0, order, ordered).view(*ids.shape, -1)
         return (self.weights.bfloat16()[:, None] @ parts)[:, 0]
 
-    def _product(self, p: Projection, expert: int, x: torch.Tensor) -> torch.Tensor:
-        weight = torch.empty(p.data.shape[1], x.shape[1], device=x.device)
-        dequantize(weight, 0, p.data[expert], None if p.scale is None else p.scale[expert], None)
+    def _product(self, p: formats.Parts, expert: int, x: torch.Tensor) -> torch.Tensor:
+        weight = formats.dequantize(formats.join(p.expert(expert)))
         if self.options.quantize is None:
             return x.float() @ weight.T
         # On a GPU torch divides by a reciprocal, whose last bit can round a row's ties the other way.

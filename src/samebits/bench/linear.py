@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from samebits.bench.linear_case import LinearCase
+from samebits.bench.linear_case import OPERANDS, LinearCase, problem_of
 from samebits.bench.measure import Call, measure
 from samebits.bench.report import Measurement
 from samebits.ops.linear.rule import Problem
@@ -20,14 +20,12 @@ UNSEEN_SHAPES = ((4608, 3584), (3584, 18944), (37888, 3584), (1024, 3072), (1024
 def _linear(suite: str, problem: Problem, half: torch.dtype) -> Measurement:
     case, bf16 = LinearCase(problem, half=half), half == torch.bfloat16
     peers: dict[str, Call | None] = {}
-    if problem.weight_bits == problem.x_bits and not problem.scale_span:
-        if problem.k_major or problem.weight_bits == 16:
-            peers["cuBLAS"] = case.cublas
-        if bf16 and problem.weight_bits == 16 and problem.k_major and problem.rows <= 8:
-            peers["FlashInfer"] = case.tinygemm if find_spec("flashinfer") else None
-    form = {16: "BF16" if bf16 else "FP16", 8: "FP8", 4: "MXFP4"}[problem.weight_bits]
-    form += " blocks" if problem.scale_span else " weights" if problem.weight_bits < problem.x_bits else ""
-    label = f"{problem.n} x {problem.k} {form}{'' if problem.k_major else ' [K, N]'}, M = {problem.rows}"
+    if problem.tuning_key in ("w16x16", "kn16", "w8x8"):
+        peers["cuBLAS"] = case.cublas
+    if bf16 and problem.tuning_key == "w16x16" and problem.rows <= 8:
+        peers["FlashInfer"] = case.tinygemm if find_spec("flashinfer") else None
+    kind = OPERANDS[problem.tuning_key].label if bf16 else "FP16"
+    label = f"{problem.n} x {problem.k} {kind}, M = {problem.rows}"
     return measure(suite, label, case, peers, problem.rows <= 64)
 
 
@@ -37,12 +35,12 @@ def linear_suite(
     return (_linear(suite, problem._replace(rows=rows), half) for problem in problems for rows in counts)
 
 
-MAIN = [Problem(0, n, k, 8, 8) for n, k in FP8_SHAPES] + [Problem(0, n, k) for n, k in BF16_SHAPES]
-UNSEEN = [Problem(0, n, k, bits, bits) for bits in (16, 8) for n, k in UNSEEN_SHAPES]
+MAIN = [problem_of("w8x8", *s) for s in FP8_SHAPES] + [problem_of("w16x16", *s) for s in BF16_SHAPES]
+UNSEEN = [problem_of(key, *shape) for key in ("w16x16", "w8x8") for shape in UNSEEN_SHAPES]
 FORMATS = [
-    *(problem._replace(k_major=False) for problem in MAIN),
-    *(Problem(0, 4096, 14336, *form) for form in ((8, 16), (4, 16))),
-    Problem(0, 4096, 14336, 8, 8, scale_span=128),
+    *(problem_of("kn8", *shape) for shape in FP8_SHAPES),
+    *(problem_of("kn16", *shape) for shape in BF16_SHAPES),
+    *(problem_of(key, 4096, 14336) for key in ("w8x16", "w4x16", "blocks")),
 ]
 
 decode_suite = partial(linear_suite, problems=MAIN, counts=(1, 2, 4, 8))

@@ -1,13 +1,18 @@
 """Random operands for timing one `linear` problem."""
 
 import functools
+from typing import Any, NamedTuple
 
 import torch
 
+from samebits import formats
 from samebits.bench.timing import copies_for
-from samebits.cpu.linear import dequantize
+from samebits.bench.weights import random_values, random_weights
 from samebits.cpu.rows import spread_scale
-from samebits.kernels.linear.kernel import LinearArgs
+from samebits.formats.fp8 import Fp8Loader, PairedFp8Loader
+from samebits.formats.mxfp4 import Bf16Mxfp4Loader
+from samebits.formats.plain import PlainLoader
+from samebits.kernels.linear.config import LinearArgs
 from samebits.operands import FP8
 from samebits.ops.launch import cdiv
 from samebits.ops.linear.launches import Options
@@ -15,72 +20,76 @@ from samebits.ops.linear.op import run
 from samebits.ops.linear.rule import Problem, Schedule
 
 
-def _random(*shape: int, dtype: torch.dtype, filled: bool = True) -> torch.Tensor:
-    data = torch.empty(shape, device="cuda", dtype=dtype)
-    if not filled:
-        return data
-    return (
-        data.random_() if dtype == torch.uint8 else data.copy_(torch.randn_like(data, dtype=torch.bfloat16))
-    )
+class Operands(NamedTuple):
+    """A kind of product that has tilings of its own."""
+
+    label: str
+    form: str  # of `random_weights`
+    problem: Problem  # with no sizes
+
+
+def _operands(label: str, form: str, *fields: Any) -> tuple[str, Operands]:
+    problem = Problem(0, 0, 0, *fields)
+    return problem.tuning_key, Operands(label, form, problem)
+
+
+OPERANDS = dict(
+    [
+        _operands("BF16", "plain"),
+        _operands("FP8", "fp8-tensor", Fp8Loader(row_scales=True), "row"),
+        _operands("FP8 weights", "fp8-tensor", Fp8Loader(row_scales=True)),
+        _operands("MXFP4 weights", "mxfp4", Bf16Mxfp4Loader()),
+        _operands("FP8 blocks", "fp8-block", Fp8Loader(scale_block=(128, 128)), "group"),
+        _operands("BF16 [K, N]", "plain", PlainLoader(k_major=False)),
+        _operands("FP8 [K, N]", "fp8-tensor", PairedFp8Loader(k_major=False, row_scales=True), "row"),
+    ]
+)
+
+
+def problem_of(key: str, n: int, k: int, rows: int = 0) -> Problem:
+    return OPERANDS[key].problem._replace(rows=rows, n=n, k=k)
 
 
 @functools.lru_cache(1)
-def _weights(n: int, k: int, dtype: torch.dtype, k_major: bool, filled: bool) -> tuple[torch.Tensor, ...]:
-    stored = k // 2 if dtype == torch.uint8 else k
-    copies = copies_for(n * stored * dtype.itemsize) if filled else 1
-    data = _random(copies, *((n, stored) if k_major else (stored, n)), dtype=dtype, filled=filled)
-    return (data if k_major else data.mT).unbind()
+def _weights(p: Problem, half: torch.dtype, filled: bool) -> list[formats.Parts]:
+    copies = copies_for(p.n * p.k * p.loader.bits // 8) if filled else 1
+    stack = random_weights(OPERANDS[p.tuning_key].form, copies, p.n, p.k, half, p.loader.k_major, filled)
+    return [formats.parts_of(stack).expert(index) for index in range(copies)]
 
 
 class LinearCase:
     """A bare product, over enough copies of the weight that L2 is cold. Unfilled, it can only be compiled."""
 
     def __init__(self, problem: Problem, filled: bool = True, half: torch.dtype = torch.bfloat16) -> None:
-        rows, n, k = problem[:3]
-        storage = {16: half, 8: FP8, 4: torch.uint8}
-        self.problem, self.bytes = problem, n * k * problem.weight_bits // 8
-        self.weights = _weights(n, k, storage[problem.weight_bits], problem.k_major, filled)
+        rows, n, k = problem.rows, problem.n, problem.k
+        self.problem, self.bytes = problem, n * k * problem.loader.bits // 8
+        self.weights = _weights(problem._replace(rows=0), half, filled)
         # A graph of this many calls lasts about a millisecond.
         self.copies, self.calls = len(self.weights), min((4 << 30) // (self.bytes * cdiv(rows, 128)) + 1, 128)
-        self.x = _random(rows, k, dtype=storage[problem.x_bits], filled=filled)
+        self.x = random_values(rows, k, dtype=FP8 if problem.x_scaling else half, filled=filled)
         self.out = torch.empty(rows, n, device="cuda", dtype=half)
-
-        def scales(*shape: int, value: float = 0.125, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-            return torch.full(shape, value, device="cuda", dtype=dtype)
-
-        span = problem.scale_span
-        self.x_scale = None if problem.x_bits == 16 else scales(rows, cdiv(k, span)) if span else scales()
-        self.scale = (
-            scales(cdiv(n, span), cdiv(k, span)) if span else scales() if problem.weight_bits == 8 else None
-        )
-        if problem.weight_bits == 4:
-            self.scale = scales(n, k // 32, value=124, dtype=torch.uint8)
-        self.options = Options(
-            {16: "plain", 8: "fp8", 4: "mxfp4"}[problem.weight_bits],
-            (span, span) if span else None,
-        )
+        groups = (rows, cdiv(k, 128)) if problem.x_scaling == "group" else ()
+        self.x_scale = torch.full(groups, 0.125, device="cuda") if problem.x_scaling else None
 
     def call(self, index: int, schedule: Schedule | None = None) -> torch.Tensor:
-        args = LinearArgs(
-            self.x, self.x_scale, None, self.weights[index], self.scale, None, None, None, None, self.out
-        )
-        return run(args, self.options._replace(schedule=schedule))
+        key, data, scale = self.weights[index]
+        args = LinearArgs(self.x, self.x_scale, None, data, scale, None, None, None, None, self.out)
+        return run(args, Options(key, schedule=schedule))
 
     def cublas(self, index: int) -> torch.Tensor:
         """The same product, for 16-bit or per-tensor FP8 operands."""
-        weight = self.weights[index]
-        if self.x_scale is None or self.scale is None:
+        _, weight, scale = self.weights[index]
+        if self.x_scale is None:
             return torch.nn.functional.linear(self.x, weight)
-        return torch._scaled_mm(self.x, weight.T, self.x_scale, self.scale, out_dtype=self.out.dtype)
+        return torch._scaled_mm(self.x, weight.T, self.x_scale, scale.view(()), out_dtype=self.out.dtype)
 
     def tinygemm(self, index: int) -> torch.Tensor:
         from flashinfer.gemm import tinygemm_bf16
 
-        tinygemm_bf16(self.x, self.weights[index], self.out, use_pdl=True)
+        tinygemm_bf16(self.x, self.weights[index].data, self.out, use_pdl=True)
         return self.out
 
     def expected(self) -> torch.Tensor:
-        weight = torch.empty(self.problem.n, self.problem.k, device="cuda")
-        dequantize(weight, 0, self.weights[0], self.scale, self.options.block)
+        weight = formats.dequantize(formats.join(self.weights[0]))
         x = self.x.float()
         return (x if self.x_scale is None else x * spread_scale(self.x_scale, x)) @ weight.T

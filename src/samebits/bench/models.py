@@ -14,10 +14,10 @@ from samebits.bench.report import ABSENT, Measurement
 from samebits.bench.shapes import SHAPES
 from samebits.bench.steps import BATCHES, PREFILL_BATCH, PROMPT_TOKENS, STEPS, time_cases
 from samebits.engine.request import SamplingParams
+from samebits.formats import Mxfp4Weight
 from samebits.llm import LLM
 from samebits.models.cache import PAGE_SIZE, page_bytes
 from samebits.models.spec import Projection, Spec, Weights
-from samebits.operands import Mxfp4Weight
 
 
 def _matrix_bytes(*projections: Projection) -> int:

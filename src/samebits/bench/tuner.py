@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from samebits.bench.linear_case import LinearCase
+from samebits.bench.linear_case import LinearCase, problem_of
 from samebits.bench.timing import graph_time
 from samebits.ops.launch import COMPILE_THREADS, Target, compile_ahead
-from samebits.ops.linear import choice as linear_choice
+from samebits.ops.linear import choice
 from samebits.ops.linear.choice import FEW_ROWS
 from samebits.ops.linear.rule import (
     MIN_COLUMNS,
@@ -34,15 +34,6 @@ from samebits.ops.linear.rule import (
     Tiling,
 )
 
-FORMATS = {
-    "w16x16": Problem(0, 0, 0),
-    "w8x8": Problem(0, 0, 0, 8, 8),
-    "w8x16": Problem(0, 0, 0, 8, 16),
-    "w4x16": Problem(0, 0, 0, 4, 16),
-    "blocks": Problem(0, 0, 0, 8, 8, scale_span=128),
-    "kn16": Problem(0, 0, 0, k_major=False),
-    "kn8": Problem(0, 0, 0, 8, 8, k_major=False, paired=True),
-}
 # At least one of each width class.
 SHAPES = (
     (768, 2048), (896, 5120), (1024, 16384), (2048, 2048), (2048, 8192), (3072, 2048), (4096, 4096),
@@ -72,15 +63,15 @@ def _tilings_for_few(p: Problem) -> Iterator[Tiling]:
 
 def _tilings_for_many(p: Problem, target: Target) -> Iterator[Tiling]:
     """Without those that leave the GPU nearly empty, or flood it with small blocks."""
-    for t in linear_choice.tilings_for_many(p, target):
-        load = linear_choice.load_of(t, p, target)
+    for t in choice.tilings_for_many(p, target):
+        load = choice.load_of(t, p, target)
         if load >= 0.25 and (load <= 4.5 or t.height * t.tokens >= min(64 * p.rows, 8192)):
             yield t
 
 
 def candidates(p: Problem, target: Target) -> dict[Tiling, Schedule]:
     tilings = _tilings_for_few(p) if p.rows <= FEW_ROWS else _tilings_for_many(p, target)
-    return {tiling: linear_choice.schedule_of(tiling, p, target) for tiling in tilings}
+    return {tiling: choice.schedule_of(tiling, p, target) for tiling in tilings}
 
 
 def _compile(trials: Job) -> None:
@@ -99,7 +90,8 @@ def plan(formats: Sequence[str], row_classes: Collection[int], target: Target) -
         groups.append([rows for rows in ROW_CLASSES if rows > FEW_ROWS])
     jobs = []
     for form, (n, k), group in product(formats, SHAPES, groups):
-        base = FORMATS[form]._replace(n=n, k=k, tma=target.arch >= 90 and form not in ("w4x16", "kn8"))
+        base = problem_of(form, n, k)
+        base = base._replace(tma=target.arch >= 90 and base.loader.tma)
         jobs.append({p: candidates(p, target) for p in (base._replace(rows=rows) for rows in group)})
     return jobs
 
@@ -121,7 +113,7 @@ def _best_tilings(timings: Iterable[Timing]) -> dict[str, Tiling]:
     """The winner of each class, among the tilings that ran on all its shapes."""
     logs: dict[str, dict[Tiling, list[float]]] = defaultdict(lambda: defaultdict(list))
     for problem, tiling, microseconds in timings:
-        logs[linear_choice.class_key(problem)][tiling].append(math.log(microseconds))
+        logs[choice.class_key(problem)][tiling].append(math.log(microseconds))
     return {
         key: min((-len(x), sum(x), tiling) for tiling, x in tried.items())[2] for key, tried in logs.items()
     }
@@ -140,8 +132,8 @@ def _fit_costs(work: np.ndarray, times: np.ndarray) -> list[float]:
 def _tile_costs(timings: Iterable[Timing], target: Target) -> dict[str, list[float]]:
     seen = defaultdict(list)
     for problem, tiling, microseconds in timings:
-        work = linear_choice.work_of(tiling, problem, target)
-        seen[linear_choice.tile_key(tiling, problem)].append((work, microseconds))
+        work = choice.work_of(tiling, problem, target)
+        seen[choice.tile_key(tiling, problem)].append((work, microseconds))
     return {key: _fit_costs(*map(np.array, zip(*pairs, strict=True))) for key, pairs in seen.items()}
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from samebits import formats
 from samebits.checkpoint.names import ExpertsSource, FusedSource, ProjectionSource
 from samebits.checkpoint.projections import Reader
 from samebits.checkpoint.scales import fused_scale_name
 from samebits.checkpoint.schemes import MXFP4, Scheme
 from samebits.checkpoint.tensors import Tensors
 from samebits.models.spec import Experts, Mixture, Projection
-from samebits.operands import Fp8Weight, Mxfp4Weight
 
 
 def read_experts(
@@ -66,26 +66,13 @@ def _cut(wide: Projection, field: str, count: int) -> Iterator[Projection]:
         )
 
 
-def _tensors(projection: Projection) -> list[Any]:
-    """Its bias or None, then the tensors of its weight."""
-    weight = projection.weight
-    if isinstance(weight, Fp8Weight):
-        return [projection.bias, weight.data, weight.scale]
-    if isinstance(weight, Mxfp4Weight):
-        return [projection.bias, weight.blocks, weight.scales]
-    return [projection.bias, weight]
-
-
 def _stacked(experts: Iterator[Projection], count: int) -> Projection:
-    first = next(experts)
-    wholes: list[Any] = [None if t is None else t.new_empty(count, *t.shape) for t in _tensors(first)]
-    for index, expert in enumerate(chain([first], experts)):
-        for whole, tensor in zip(wholes, _tensors(expert), strict=True):
-            if whole is not None:
-                whole[index] = tensor
-    bias, data, *scales = wholes
-    if isinstance(first.weight, Fp8Weight):
-        data = Fp8Weight(data, scales[0], first.weight.block)
-    elif isinstance(first.weight, Mxfp4Weight):
-        data = Mxfp4Weight(data, scales[0])
-    return Projection(data, bias, first.x_scale)
+    first, biases = next(experts), list[Any]()
+
+    def weights() -> Iterator[formats.Weight]:
+        for expert in chain([first], experts):
+            biases.append(expert.bias)
+            yield expert.weight
+
+    stack = formats.stack(weights(), count)
+    return Projection(stack, None if first.bias is None else torch.stack(biases), first.x_scale)

@@ -6,25 +6,15 @@ scores, and V can follow the softmax.
 
 import torch
 
-from samebits.cpu.linear import dequantize
+from samebits.formats import Weight, dequantize
 from samebits.models.spec import Latent
-from samebits.operands import Fp8Weight, Weight
-
-
-def _real(weight: Weight) -> torch.Tensor:
-    if isinstance(weight, torch.Tensor):
-        return weight
-    assert isinstance(weight, Fp8Weight)
-    real = torch.empty(weight.shape, device=weight.data.device)
-    dequantize(real, 0, weight.data, weight.scale, weight.block)
-    return real
 
 
 def split_heads(
     key_value: Weight, latent: Latent, turned: int, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each head's matrices into the cache's width and out of it. The first passes on the `turned` columns."""
-    heads = _real(key_value).to(dtype).view(-1, latent.key_dim + latent.value_dim, latent.rank)
+    heads = dequantize(key_value).to(dtype).view(-1, latent.key_dim + latent.value_dim, latent.rank)
     keys = heads.new_zeros(len(heads), latent.rank + turned, latent.key_dim + turned)
     keys[:, : latent.rank, : latent.key_dim] = heads[:, : latent.key_dim].mT
     keys[:, latent.rank :, latent.key_dim :].diagonal(0, 1, 2).fill_(1)

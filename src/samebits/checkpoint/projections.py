@@ -9,8 +9,9 @@ from samebits.checkpoint.names import FusedSource, ProjectionSource, VectorSourc
 from samebits.checkpoint.scales import fused_scales, scaled_projection
 from samebits.checkpoint.schemes import MXFP4, Scheme
 from samebits.checkpoint.tensors import Tensors
+from samebits.formats import Fp8Weight, Mxfp4Weight, Weight
 from samebits.models.spec import Projection
-from samebits.operands import FP8, Fp8Weight, Mxfp4Weight, Weight
+from samebits.operands import FP8
 from samebits.ops.rows import quantize
 
 # Each way to quantise at load, and the `x_scale` that it gives a projection.

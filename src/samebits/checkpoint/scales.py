@@ -8,8 +8,8 @@ import torch
 from samebits.checkpoint.names import FusedSource, ProjectionSource
 from samebits.checkpoint.schemes import FINE_GRAINED_SCALE, Scheme
 from samebits.checkpoint.tensors import Tensors
+from samebits.formats import Fp8Weight
 from samebits.models.spec import Projection
-from samebits.operands import Fp8Weight
 from samebits.ops.launch import cdiv
 
 

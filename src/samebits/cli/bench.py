@@ -133,12 +133,13 @@ def tune(
 ) -> None:
     """Time the tilings of linear on this GPU, and write the table of the best. No result's bits change."""
     from samebits.bench import tuner
+    from samebits.bench.linear_case import OPERANDS
 
     for form in formats or []:
-        need_choice("--format", form, tuner.FORMATS)
+        need_choice("--format", form, OPERANDS)
     for count in rows or []:
         need_choice("--rows", count, linear_rule.ROW_CLASSES)
     target = _need_gpu("tune")
-    jobs = tuner.plan(formats or list(tuner.FORMATS), rows or linear_rule.ROW_CLASSES, target)
+    jobs = tuner.plan(formats or list(OPERANDS), rows or linear_rule.ROW_CLASSES, target)
     entries = tuner.table_entries(tuner.measure(jobs), target)
     output.write_text(tuner.table_text({**linear_choice.table(), **entries}))

@@ -1,28 +1,25 @@
 """A mixture of experts, one expert at a time."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from samebits.cpu import linear, rows
 from samebits.cpu.fixed import widen
+from samebits.formats import Parts
 
 
 class Projection(NamedTuple):
     """One of the two matrices of every expert, as stored."""
 
-    data: torch.Tensor
-    scale: Any = None
+    weights: Parts
     bias: torch.Tensor | None = None
-    block: tuple[int, int] | None = None
 
     def product(self, expert: int, x: torch.Tensor, quantize: str | None) -> torch.Tensor:
-        scale = self.scale
-        if isinstance(scale, torch.Tensor) and scale.numel() > 1:
-            scale = scale[expert]
         stored, x_scale = rows.transform(x, None, None, quantize, None)
-        return linear.product(stored, x_scale, self.data[expert], scale, self.block)
+        key, data, scale = self.weights.expert(expert)
+        return linear.product(stored, x_scale, data, scale, key)
 
     def finish(self, expert: int, y: torch.Tensor, activation: str | None = None) -> torch.Tensor:
         return linear.epilogue(y, None if self.bias is None else self.bias[expert], activation=activation)
@@ -41,14 +38,14 @@ def experts(
     quantize: str | None = None,
 ) -> torch.Tensor:
     """The unrounded result. The activation between the two projections rounds to x's dtype."""
-    count = len(gate_up.data)
+    count = len(gate_up.weights.data)
     wrong = (ids < 0) | (ids >= count - shared)
     if wrong.any():
         raise ValueError(f"ids holds {ids[wrong][0]}; it must be from 0 to {count - shared - 1}")
     ids = torch.cat([ids, torch.arange(count - shared, count, device=x.device).expand(len(x), -1)], 1)
-    weights = F.pad(widen(weights).to(widen(x).dtype), (0, shared), value=1.0)[..., None]
+    weights = F.pad(widen(weights), (0, shared), value=1.0)[..., None]
 
-    parts = weights.new_empty(*ids.shape, down.data.shape[1])
+    parts = weights.new_empty(*ids.shape, down.weights.data.shape[1])
     for expert in ids.unique().tolist():
         token, slot = (ids == expert).nonzero(as_tuple=True)
         y = gate_up.product(expert, x[token], quantize)

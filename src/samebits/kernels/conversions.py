@@ -102,30 +102,3 @@ def load_bytes(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     address = pointers.to(tl.int64)
     pairs = tl.load((address & -2).to(tl.pointer_type(tl.uint16)), mask, 0)
     return pairs >> ((address & 1) * 8).to(tl.uint16) & 0xFF
-
-
-@triton.constexpr_function
-def e2m1_code(nibble: int) -> str:
-    """PTX that moves a nibble of each half of a register to a BF16's sign and lowest exponent bits.
-
-    There a code reads as its value times 2^-126, the subnormal too, which one product puts right.
-    """
-    shift, odd = nibble // 2 * 8, nibble % 2 * 4
-    return (
-        f"{{ .reg .b32 t, up, zero; shr.u32 t, $1, {shift}; and.b32 t, t, {0xF000F << odd}; "
-        f"mul.lo.u32 t, t, {0x1040 >> odd}; and.b32 t, t, 0x81C081C0; "
-        "mov.b32 up, 0x7E807E80; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, t, up, zero; }"
-    )
-
-
-@triton.jit
-def unpack_e2m1(words: tl.tensor, nibble: tl.constexpr) -> tl.tensor:
-    """The BF16 value of one nibble of each uint16, counted from the lowest."""
-    return tl.inline_asm_elementwise(e2m1_code(nibble), "=r,r", [words], tl.bfloat16, True, 2)
-
-
-@triton.jit
-def unpack_e8m0(exponent: tl.tensor) -> tl.tensor:
-    """2^(byte - 127) in BF16."""
-    bits = tl.maximum(exponent.to(tl.uint16) << 7, 0x40).to(tl.uint16)
-    return bits.to(tl.bfloat16, bitcast=True)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from samebits.operands import Norm, Scale, Weight
+from samebits.formats import Weight
+from samebits.operands import Norm, Scale
 
 
 class LayerSpec(NamedTuple):

@@ -1,4 +1,4 @@
-"""What `experts` adds to `linear_kernel`: finding the tokens of each expert, and adding up their outputs.
+"""What `experts` adds to `linear`: finding the tokens of each expert, and adding up their outputs.
 
 A *pair* is a token and one of its slots, numbered token * slots + slot. The shared experts fill the last
 slots. Both projections have a row of output for each pair, and a block multiplies one tile of one expert's
@@ -95,7 +95,7 @@ def pair_weight(
 def _scan(
     r: tl.tuple, job: tl.tensor, tokens: tl.tensor, c: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A lane is a token, so a pair that repeats an expert of its own token has to run alone."""
+    """A row is a token, so a pair that repeats an expert of its own token has to run alone."""
     own_token = job // c.slots
     expert = _expert_of(r, own_token, job % c.slots, tokens, c)
     token = (own_token // c.block_m * c.block_m + tl.arange(0, c.block_m))[:, None]
@@ -114,19 +114,19 @@ def find_job(
     r: tl.tuple, job: tl.tensor, tokens: tl.tensor, c: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A job's expert, or NO_EXPERT if it is empty; its pairs [block_m]; and which of them exist."""
-    lane = tl.arange(0, c.block_m)
+    index = tl.arange(0, c.block_m)
     if c.lookup == "own":
         return (
             _expert_of(r, job // c.slots, job % c.slots, tokens, c),
-            tl.full(lane.shape, job, tl.int32),
-            lane == 0,
+            tl.full(index.shape, job, tl.int32),
+            index == 0,
         )
     elif c.lookup == "scan":
         return _scan(r, job, tokens, c)
     else:
         row = r.table + job * (HEADER + c.block_m)
-        live = lane < tl.load(row + 1, cache_modifier=".cg")
-        pairs = tl.load(row + HEADER + lane, cache_modifier=".cg")
+        live = index < tl.load(row + 1, cache_modifier=".cg")
+        pairs = tl.load(row + HEADER + index, cache_modifier=".cg")
         return tl.load(row, cache_modifier=".cg"), tl.where(live, pairs, 0), live
 
 
@@ -144,25 +144,25 @@ def group_kernel(
     routing: tl.constexpr = c.routing
     block_m: tl.constexpr = routing.block_m
     slots: tl.constexpr = routing.slots
-    own, lane = tl.program_id(0), tl.arange(0, c.block)
-    lower = tl.zeros_like(lane)
+    own, index = tl.program_id(0), tl.arange(0, c.block)
+    lower = tl.zeros_like(index)
     for start in range(0, tokens * slots, c.block):
-        expert = _expert_of(r, (start + lane) // slots, (start + lane) % slots, tokens, routing)
+        expert = _expert_of(r, (start + index) // slots, (start + index) % slots, tokens, routing)
         lower += ((expert >= 0) & (expert < own)).to(tl.int32)
     ahead = tl.sum(lower)
     first_job = ahead // block_m + own
 
     count = 0
     for start in range(0, tokens * slots, c.block):
-        mine = _expert_of(r, (start + lane) // slots, (start + lane) % slots, tokens, routing) == own
+        mine = _expert_of(r, (start + index) // slots, (start + index) % slots, tokens, routing) == own
         place = count + tl.cumsum(mine.to(tl.int32)) - 1
         row = p.table + (first_job + place // block_m) * (HEADER + block_m)
-        tl.store(row + HEADER + place % block_m, start + lane, mine)
+        tl.store(row + HEADER + place % block_m, start + index, mine)
         count += tl.sum(mine.to(tl.int32))
 
     end = tl.where(own == tl.num_programs(0) - 1, jobs, (ahead + count) // block_m + own + 1)
     for start in range(first_job, end, c.block):
-        job = start + lane
+        job = start + index
         left = count - (job - first_job) * block_m
         row = p.table + job * (HEADER + block_m)
         tl.store(row, tl.where(left > 0, own, NO_EXPERT), job < end)

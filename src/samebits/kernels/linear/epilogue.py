@@ -10,21 +10,21 @@ from samebits.kernels.conversions import narrow, read_scale, unscale
 
 @triton.jit
 def weight_rows(
-    tile: tl.tensor, lane: tl.tensor, c: tl.constexpr, unit: tl.constexpr = 1
+    tile: tl.tensor, index: tl.tensor, c: tl.constexpr, unit: tl.constexpr = 1
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The weight row behind each lane of a tile, and whether it exists. Both count `unit` rows as one.
+    """The weight row behind each row of a tile, and whether it exists. Both count `unit` rows as one.
 
     A gated tile alternates 8 gate rows with their 8 up rows, which puts each pair in one thread.
     """
     if c.activation is None:
-        column = tile * (c.block_n // unit) + lane
+        column = tile * (c.block_n // unit) + index
         row = column
     else:
         run: tl.constexpr = 8 // unit
-        column = tile * (c.block_n // unit // 2) + lane // (2 * run) * run + lane % run
-        row = column + lane // run % 2 * (c.columns // unit)
+        column = tile * (c.block_n // unit // 2) + index // (2 * run) * run + index % run
+        row = column + index // run % 2 * (c.columns // unit)
     if c.n % c.block_n == 0:
-        return row, tl.full(lane.shape, True, tl.int1)
+        return row, tl.full(index.shape, True, tl.int1)
     else:
         return row, column < c.columns // unit
 
@@ -47,7 +47,7 @@ def load_terms(
     """The epilogue's operands, 0 for those not in use. Small tiles fetch them ahead of the main loop."""
     n, exists = weight_rows(tile, tl.arange(0, c.block_n), c)
     weight_scale, bias, position, residual, out_scale = 0, 0, 0, 0, 0
-    if c.weight_scaling == "row":
+    if c.loader.row_scales:
         weight_scale = read_scale(p.weight_scale, n * s.weight_scale[0], exists)
     if p.bias is not None:
         bias = tl.load(p.bias + n * s.bias[0], exists, 0.0)
@@ -97,7 +97,7 @@ def finish(
     c: tl.constexpr,
 ) -> None:
     weight_scale, bias, position, residual, out_scale = terms
-    if c.weight_scaling == "row":
+    if c.loader.row_scales:
         y *= weight_scale[:, None]
     if x_scale is not None:
         y *= x_scale[None, :]
@@ -105,8 +105,8 @@ def finish(
         y = _add(y, bias[:, None])
     if p.positions is not None:
         steps = ((position.to(tl.int64) + 1) // c.floor_scale).to(tl.float32)
-        warm = tile * c.block_n + tl.arange(0, c.block_n) < c.temperature_columns
-        y *= tl.where(warm[:, None], tl.fma(tl.log(steps + 1.0), c.attn_scale, 1.0)[None, :], 1.0)
+        scaled = tile * c.block_n + tl.arange(0, c.block_n) < c.temperature_columns
+        y *= tl.where(scaled[:, None], tl.fma(tl.log(steps + 1.0), c.attn_scale, 1.0)[None, :], 1.0)
     if c.activation is not None:
         y = _gate(y, c)
     if p.residual is not None:

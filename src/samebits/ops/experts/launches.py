@@ -1,10 +1,12 @@
 """From the checked arguments of `experts` to its kernel launches."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from samebits.formats import PLAIN, FormatKey
 from samebits.kernels.experts.jobs import (
     HEADER,
     CombineArgs,
@@ -15,13 +17,14 @@ from samebits.kernels.experts.jobs import (
     combine_kernel,
     group_kernel,
 )
-from samebits.kernels.linear.kernel import LinearArgs, linear_kernel
+from samebits.kernels.experts.projection import ProjectionConfig, experts_kernel
+from samebits.kernels.linear.config import LinearArgs
 from samebits.ops.checks import Meta, strides_of
-from samebits.ops.experts import rule as experts_rule
+from samebits.ops.experts import rule
 from samebits.ops.launch import LATENCY_REGISTERS, Launch, Target, allocate, cdiv
-from samebits.ops.linear import launches as linear_launch
-from samebits.ops.linear import rule as linear_rule
-from samebits.ops.linear.rule import MIN_COLUMNS, Tiling
+from samebits.ops.linear.launches import Options as LinearOptions
+from samebits.ops.linear.launches import flat_strides, problem_of, product_fields
+from samebits.ops.linear.rule import MIN_COLUMNS, Tiling, fit
 from samebits.ops.rows import RowsPlan, plan_rows
 
 
@@ -40,20 +43,20 @@ class ExpertsArgs(NamedTuple):
 
 
 class Options(NamedTuple):
-    """The arguments of `experts` that are not tensors or scales. Pairs are for `gate_up` and `down`."""
+    """The arguments of `experts` that are not tensors or scales."""
 
-    formats: tuple[str, str] = ("plain", "plain")
-    blocks: tuple[tuple[int, int] | None, tuple[int, int] | None] = (None, None)
+    gate_up_format: FormatKey = PLAIN
+    down_format: FormatKey = PLAIN
     activation: str = "swiglu"
     shared: int = 0
     weigh: str = "output"
     quantize: str | None = None
     out_dtype: torch.dtype | None = None
     pdl: str = "safe"
-    schedule: experts_rule.Schedule | None = None  # in place of the rule's
+    schedule: rule.Schedule | None = None  # in place of the rule's
 
 
-def _linear_args(x: Any, x_scale: Any, operands: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
+def _linear_args(x: Any, x_scale: Any, operands: Sequence[Any], out: Any) -> tuple[Any, ...]:
     weight, scale, bias = operands
     return x, x_scale, None, weight, scale, bias, None, None, None, out
 
@@ -66,11 +69,11 @@ class _Product(NamedTuple):
     steps: tuple[int | None, ...]  # from one expert to the next: in the weight, its scales and its bias
     quantize: RowsPlan | None
 
-    def run(self, x: torch.Tensor, operands: tuple[Any, ...], routes: tuple[Any, ...]) -> torch.Tensor:
+    def run(self, x: torch.Tensor, operands: Sequence[Any], routes: tuple[Any, ...]) -> torch.Tensor:
         x_scale, out = None, allocate(self.out)
         if self.quantize is not None:
             x, x_scale = self.quantize.run(x, None, None, None)
-        self.launch(_linear_args(x, x_scale, operands, out), None, None, None, Routes(*routes, *self.steps))
+        self.launch(_linear_args(x, x_scale, operands, out), Routes(*routes, *self.steps))
         return out
 
 
@@ -84,15 +87,15 @@ class Launches(NamedTuple):
 
     def run(self, args: tuple[Any, ...], out: torch.Tensor) -> None:
         """`args` are in the order of `ExpertsArgs`."""
-        weights, ids, residual = args[7:10]
+        x, gate_up, gate_up_scale, gate_up_bias, *down, weights, ids, residual, _ = args
         table = None if self.group is None else allocate(self.group[1])
         plain: tuple[Any, ...] = (ids, None, table, *self.strides)
         weighed: tuple[Any, ...] = (ids, weights, table, *self.strides)
         if self.group is not None:
             self.group[0]((table,), Routes(*plain))
         first, last = (weighed, plain) if self.weighs_input else (plain, weighed)
-        hidden = self.gate_up.run(args[0], args[1:4], first)
-        parts = self.down.run(hidden, args[4:7], plain)
+        hidden = self.gate_up.run(x, (gate_up, gate_up_scale, gate_up_bias), first)
+        parts = self.down.run(hidden, down, plain)
         self.combine((parts, residual, out), Routes(*last))
 
 
@@ -108,38 +111,31 @@ def _one_expert(meta: Any) -> tuple[Any, int | None]:
 class _Projection:
     """`gate_up` or `down`, as the `linear` that one expert would run."""
 
-    def __init__(self, index: int, x: Meta, operands: tuple[Any, ...], out: Meta, o: Options) -> None:
+    def __init__(
+        self, x: Meta, operands: Sequence[Any], out: Meta, options: LinearOptions, quantize: str | None
+    ) -> None:
         weight, scale, bias = operands
         shares_a_scale = isinstance(scale, Meta) and scale.shape.numel() == 1 < weight.shape[0]
         scale = (scale, None) if shares_a_scale else _one_expert(scale)
         one, self.steps = zip(_one_expert(weight), scale, _one_expert(bias), strict=True)
-        self.quantize = plan_rows(x, None, None, (None, o.quantize, o.pdl)) if o.quantize else None
+        self.quantize = plan_rows(x, None, None, (None, quantize, options.pdl)) if quantize else None
         x, x_scale = (self.quantize.out, self.quantize.scales) if self.quantize else (x, None)
-        self.x_scaling = x_scale and ("group" if x_scale.shape[-1] > 1 else "row")
+        x_scaling = x_scale and ("group" if x_scale.shape[-1] > 1 else "row")
         self.args = LinearArgs(*_linear_args(x, x_scale, one, out))
-        activation = None if index else o.activation
-        self.options = linear_launch.Options(
-            o.formats[index], o.blocks[index], activation=activation, pdl=o.pdl
-        )
-        self.problem = linear_launch.problem_of(self.args, self.options, None, self.x_scaling)
+        self.problem = problem_of(self.args, options, None, x_scaling)._replace(routed=True)
+        self.options = options
 
     def plan(
         self, tiling: Tiling, late: bool, routing: Routing, tokens: int, jobs: int, target: Target
     ) -> _Product:
-        m, o = self.args, self.options
-        p = self.problem._replace(rows=routing.block_m, routed=True)
-        schedule = linear_rule.fit(tiling._replace(tokens=routing.block_m), p, target, late)
-        config = linear_launch.config_of(m, o, p, schedule, None, self.x_scaling, target)
-        strides = linear_launch.flat_strides(m, o)
+        m, p = self.args, self.problem._replace(rows=routing.block_m)
+        schedule = fit(tiling._replace(tokens=routing.block_m), p, target, late)
+        config = ProjectionConfig(**product_fields(p, self.options, schedule, target), routing=routing)
+        strides = flat_strides(m, p)
         launch = Launch(
-            linear_kernel,
+            experts_kernel,
             (cdiv(p.n, config.block_n) * jobs,),
-            (
-                strides,
-                tokens,
-                schedule.prefetch if 1 in strides.weight else 0,
-                replace(config, routing=routing),
-            ),
+            (strides, tokens, schedule.prefetch if 1 in strides.weight else 0, config),
             m.out.device,
             target,
             warps=schedule.warps,
@@ -154,9 +150,13 @@ def plan_launches(m: ExpertsArgs, o: Options, target: Target) -> Launches:
     pairs, few = tokens * slots, tokens <= MIN_COLUMNS
     hidden = Meta.fresh((pairs, m.gate_up.shape[1] // 2), m.x.dtype, device)
     parts = Meta.fresh((pairs, width), torch.float32, device)
-    gate_up = _Projection(0, m.x, (m.gate_up, m.gate_up_scale, m.gate_up_bias), hidden, o)
-    down = _Projection(1, hidden, (m.down, m.down_scale, m.down_bias), parts, o)
-    schedule = o.schedule or experts_rule.choose(tokens, slots, experts, (gate_up.problem, down.problem))
+    gated, plain = (
+        LinearOptions(o.gate_up_format, activation=o.activation, pdl=o.pdl),
+        LinearOptions(o.down_format, pdl=o.pdl),
+    )
+    gate_up = _Projection(m.x, (m.gate_up, m.gate_up_scale, m.gate_up_bias), hidden, gated, o.quantize)
+    down = _Projection(hidden, (m.down, m.down_scale, m.down_bias), parts, plain, o.quantize)
+    schedule = o.schedule or rule.choose(tokens, slots, experts, (gate_up.problem, down.problem))
     routing = Routing(experts - o.shared, top_k, slots, schedule.lookup, schedule.gate_up.tokens)
     overlaps = target.overlaps(o.pdl)
 

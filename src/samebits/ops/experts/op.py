@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.cpu import experts as reference
-from samebits.operands import FLOATS, FP8, HALVES, Weight
+from samebits.cpu import experts as cpu
+from samebits.formats import FormatKey, Parts, Weight, format_of, parts_of
+from samebits.operands import FLOATS, HALVES
 from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import (
     Meta,
     describe,
     need_choice,
-    need_one_scale,
     need_tensor,
     plan_output,
     restore,
@@ -21,7 +21,7 @@ from samebits.ops.checks import (
 from samebits.ops.dispatch import Op
 from samebits.ops.experts.launches import ExpertsArgs, Launches, Options, plan_launches
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, allocate
-from samebits.ops.linear.op import ACTIVATIONS, weight_parts
+from samebits.ops.linear.op import ACTIVATIONS
 from samebits.ops.rows import DYNAMIC_SCALES
 from samebits.settings import as_python, check_size
 
@@ -53,12 +53,12 @@ def experts(
     Outputs are added in float32 in the order of `ids`, then the shared ones, then `residual`. A row's bits
     depend on that row alone. `out` may be `residual` or x.
     """
-    first, second = weight_parts(gate_up), weight_parts(down)
-    args = (x, *first[1:3], gate_up_bias, *second[1:3], down_bias, weights, ids, residual, out)
-    formats, blocks = (first[0], second[0]), (first[3], second[3])
+    first, second = parts_of(gate_up), parts_of(down)
+    operands = (first.data, first.scale, gate_up_bias, second.data, second.scale, down_bias)
+    args = (x, *operands, weights, ids, residual, out)
     if x_scale is not None and not isinstance(x_scale, str):
         raise TypeError(f'x_scale is a {type(x_scale).__name__}; it must be None, "token" or "group"')
-    options = (formats, blocks, activation, shared, weigh, x_scale, out_dtype, pdl)
+    options = (first.format, second.format, activation, shared, weigh, x_scale, out_dtype, pdl)
     return _EXPERTS.call(args, options)
 
 
@@ -70,10 +70,10 @@ def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
         plan.launches.run(args, out)
     elif out.numel():
         a, o = ExpertsArgs(*args), Options(*as_python(options))
-        gate_up = reference.Projection(a.gate_up, a.gate_up_scale, a.gate_up_bias, o.blocks[0])
-        down = reference.Projection(a.down, a.down_scale, a.down_bias, o.blocks[1])
+        gate_up = cpu.Projection(Parts(o.gate_up_format, a.gate_up, a.gate_up_scale), a.gate_up_bias)
+        down = cpu.Projection(Parts(o.down_format, a.down, a.down_scale), a.down_bias)
         settings = (o.activation, o.shared, o.weigh, o.quantize)
-        out.copy_(reference.experts(a.x, gate_up, down, a.weights, a.ids, a.residual, *settings))
+        out.copy_(cpu.experts(a.x, gate_up, down, a.weights, a.ids, a.residual, *settings))
     return out
 
 
@@ -82,7 +82,7 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
     return [((a.x.shape[0], a.down.shape[1]), plan.out)]
 
 
-_OPTIONS = ("formats", "blocks", "activation", "shared", "weigh", "x_scale", "out_dtype", "pdl")
+_OPTIONS = ("gate_up", "down", "activation", "shared", "weigh", "x_scale", "out_dtype", "pdl")
 _EXPERTS = Op("experts", run, Bridge("experts", run, _results), _OPTIONS, [-1])
 
 
@@ -91,24 +91,15 @@ class _Plan(NamedTuple):
     launches: Launches | None = None
 
 
-def _check_projection(name: str, m: ExpertsArgs, form: str, shape: list[int | str]) -> list[int]:
+def _check_projection(name: str, m: ExpertsArgs, key: FormatKey, shape: list[int | str]) -> list[int]:
     """Check `gate_up` or `down` with its scales and bias, and return its shape."""
     data, scale, bias = (getattr(m, name + suffix) for suffix in ("", "_scale", "_bias"))
-    device = m.x.device
-    if form == "plain" and isinstance(data, Meta) and data.dtype == FP8:
-        raise TypeError(f"{name} is FP8, so it must be a samebits.Fp8Weight(data, scale)")
-    if form == "mxfp4":
-        data = data._replace(shape=torch.Size((*data.shape[:-1], 2 * data.shape[-1])))
-    need_tensor(name, data, [m.x.dtype if form == "plain" else data.dtype], shape, device)
-    if not data.shape.numel():
-        raise ValueError(f"{name} has shape {list(data.shape)}; no size may be 0")
-    if isinstance(scale, Meta):
-        need_tensor(f"{name}.scale", scale, [scale.dtype], device=device)
-    elif scale is not None:
-        need_one_scale(f"{name}.scale", scale, device)
+    found = format_of(key).check(name, data, scale, m.x, shape)
+    if 0 in found:
+        raise ValueError(f"{name} has shape {found}; no size may be 0")
     if bias is not None:
-        need_tensor(f"{name}_bias", bias, FLOATS, data.shape[:2], device)
-    return list(data.shape)
+        need_tensor(f"{name}_bias", bias, FLOATS, found[:2], m.x.device)
+    return found
 
 
 def _check(m: ExpertsArgs, o: Options) -> Meta:
@@ -119,11 +110,11 @@ def _check(m: ExpertsArgs, o: Options) -> Meta:
     need_choice("x_scale", o.quantize, (None, *DYNAMIC_SCALES))
     need_tensor("x", m.x, HALVES, ["T", "K"])
     (tokens, k), device = m.x.shape, m.x.device
-    count, n, _ = _check_projection("gate_up", m, o.formats[0], ["E", "2I", k])
+    count, n, _ = _check_projection("gate_up", m, o.gate_up_format, ["E", "2I", k])
     if n % 2:
         raise ValueError(f"gate_up has {n} rows an expert; it needs an even number, gate rows then up rows")
-    _, width, _ = _check_projection("down", m, o.formats[1], [count, "H", n // 2])
-    if o.quantize and o.formats != ("fp8", "fp8"):
+    _, width, _ = _check_projection("down", m, o.down_format, [count, "H", n // 2])
+    if o.quantize and not all(format_of(key).takes_fp8_inputs for key in (o.gate_up_format, o.down_format)):
         raise TypeError("x_scale is given, so gate_up and down must each be a samebits.Fp8Weight")
     check_size("shared", o.shared, 0, count - 1)
     need_tensor("ids", m.ids, (torch.int32, torch.int64), [tokens, "k"], device)

@@ -38,7 +38,7 @@ def _tilings(pairs: int, bits: int) -> tuple[Tiling, Tiling]:
 
 def choose(tokens: int, slots: int, experts: int, projections: tuple[Problem, Problem]) -> Schedule:
     """The same for all of one of `linear`'s row classes, apart from a single token."""
-    bits = min(p.weight_bits for p in projections)
+    bits = min(p.loader.bits for p in projections)
     if tokens <= MIN_COLUMNS:
         gate_up, down = _tilings(MIN_COLUMNS, bits)
         if tokens > 1:
@@ -47,5 +47,5 @@ def choose(tokens: int, slots: int, experts: int, projections: tuple[Problem, Pr
         return Schedule("own", gate_up, gate_up._replace(prefetch=32), late=bits > 4)
     # A job holds twice an expert's average, so that few experts are read twice.
     wanted = next_power_of_2(cdiv(2 * row_class(tokens) * slots, experts))
-    largest = 64 if any(p.scale_span or p.paired for p in projections) else 128
+    largest = 64 if any(p.scale_span or p.loader.paired for p in projections) else 128
     return Schedule("table", *_tilings(min(max(wanted, MIN_COLUMNS), largest), bits))

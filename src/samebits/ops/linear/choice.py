@@ -17,11 +17,13 @@ from samebits.ops.launch import Target, cdiv
 from samebits.ops.linear.rule import (
     MIN_HEIGHT,
     ROW_CLASSES,
+    SUMS_A_WARP,
     Problem,
     Schedule,
     Tiling,
     fit,
     row_class,
+    uses_tma,
     width_class,
 )
 
@@ -56,8 +58,6 @@ TILES = (
     (128, 256, 128, 8, 4, True),
     (256, 128, 128, 8, 4, True),
 )
-# A tile with more sums than this to a warp leaves no registers for the total of the segments.
-SUMS_A_WARP = 2048
 # Spreading stores every block's sums. Past this many blocks an SM it cannot pay, and would take much memory.
 SPREAD_LOAD = 4.5
 PREFETCHING_ROWS = 256
@@ -71,24 +71,18 @@ def table() -> dict[str, list[Any]]:
 
 
 def _is_small(p: Problem) -> bool:
-    return p.n * p.k * p.weight_bits <= 8 * SMALL_BYTES
-
-
-def _format(p: Problem) -> str:
-    if p.scale_span:
-        return "blocks"
-    return f"w{p.weight_bits}x{p.x_bits}" if p.k_major else "kn16" if p.weight_bits == 16 else "kn8"
+    return p.n * p.k * p.loader.bits <= 8 * SMALL_BYTES
 
 
 def class_key(p: Problem) -> str:
     """Where the table has the tiling of a problem with few rows."""
-    short = p.segment * p.weight_bits <= 8 * SHORT_BYTES
-    return f"{_format(p)} n<={width_class(p.n)} m<={row_class(p.rows)}" + " short" * short
+    short = p.segment * p.loader.bits <= 8 * SHORT_BYTES
+    return f"{p.tuning_key} n<={width_class(p.n)} m<={row_class(p.rows)}" + " short" * short
 
 
 def tile_key(t: Tiling, p: Problem) -> str:
     """Where the table has the costs of a tile, which are the same for either split."""
-    return f"{_format(p)} tile={t.height}x{t.tokens}x{t.depth} warps={t.warps} stages={t.stages}"
+    return f"{p.tuning_key} tile={t.height}x{t.tokens}x{t.depth} warps={t.warps} stages={t.stages}"
 
 
 def load_of(t: Tiling, p: Problem, target: Target) -> float:
@@ -126,7 +120,7 @@ def _cheapest(p: Problem, target: Target) -> Tiling:
 
     def estimate(t: Tiling) -> float:
         time = sum(map(operator.mul, table()[tile_key(t, p)], work_of(t, full, target)))
-        return time * WITHOUT_TMA[p.x_bits] if t.tma and p.tma and t.tokens > p.rows else time
+        return time * WITHOUT_TMA[p.x_bits] if uses_tma(t, full) and not uses_tma(t, p) else time
 
     return min((t for t in tilings_for_many(full, target) if tile_key(t, p) in table()), key=estimate)
 
@@ -136,12 +130,12 @@ def _resides(p: Problem, target: Target) -> bool:
         return False
     if p.prologue:
         return p.rows <= FUSED_ROWS
-    roomy = p.weight_bits == 16 and p.k_major and target.shared_bytes > 200_000
+    roomy = p.loader.bits == 16 and p.loader.k_major and target.shared_bytes > 200_000
     return p.early and roomy and p.rows <= EARLY_ROWS and p.segments <= EARLY_SEGMENTS
 
 
 def schedule_of(t: Tiling, p: Problem, target: Target) -> Schedule:
-    return fit(t, p, target, late=not _is_small(p) and p.k_major and p.rows <= LATE_ROWS[p.early])
+    return fit(t, p, target, late=not _is_small(p) and p.loader.k_major and p.rows <= LATE_ROWS[p.early])
 
 
 def choose(p: Problem, target: Target) -> Schedule:

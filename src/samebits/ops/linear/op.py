@@ -6,22 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.cpu import linear as reference
+from samebits.cpu import linear as cpu
 from samebits.cpu.rows import store
-from samebits.kernels.linear.kernel import LinearArgs
+from samebits.formats import Weight, format_of, parts_of
+from samebits.kernels.linear.config import LinearArgs, TemperatureOptions
 from samebits.kernels.norm import GROUP
-from samebits.operands import (
-    FLOATS,
-    FP8,
-    HALVES,
-    Fp8Weight,
-    Mxfp4Weight,
-    Norm,
-    Scale,
-    Temperature,
-    Weight,
-    norm_parts,
-)
+from samebits.operands import FLOATS, FP8, HALVES, Norm, Scale, Temperature, norm_parts
 from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import (
@@ -37,7 +27,7 @@ from samebits.ops.checks import (
 )
 from samebits.ops.dispatch import Op
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, allocate, cdiv
-from samebits.ops.linear.launches import Options, flat_strides, plan_launches
+from samebits.ops.linear.launches import Options, flat_strides, plan_launches, problem_of
 from samebits.ops.rows import DYNAMIC_SCALES, RowsPlan, plan_rows
 
 ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "swiglu_oss")
@@ -64,7 +54,7 @@ def linear(
     `activation` (gate rows first, N / 2 columns out), `residual`, and division by `out_scale`.
     `out` may be `residual`, but must not overlap x.
     """
-    form, data, weight_scale, block = weight_parts(weight)
+    key, data, weight_scale = parts_of(weight)
     norm_weight, eps = norm_parts(norm)
     dynamic = None
     if isinstance(x_scale, str):
@@ -73,41 +63,31 @@ def linear(
         x_scale = as_scale(x_scale)
     if out_scale is not None:
         out_scale = as_scale(out_scale)
-    positions, warmth = None, None
+    positions, scaling = None, None
     if temperature is not None:
         if not isinstance(temperature, Temperature):
             raise TypeError(
                 f"temperature is a {type(temperature).__name__}; it must be a samebits.Temperature"
             )
         positions = temperature.positions
-        warmth = (temperature.columns, temperature.floor_scale, temperature.attn_scale)
+        scaling = (temperature.columns, temperature.floor_scale, temperature.attn_scale)
     args = (x, x_scale, norm_weight, data, weight_scale, bias, positions, residual, out_scale, out)
-    options = (form, block, eps, dynamic, activation, warmth, out_dtype, pdl)
+    options = (key, eps, dynamic, activation, scaling, out_dtype, pdl)
     return _LINEAR.call(args, options)
-
-
-def weight_parts(weight: Weight) -> tuple[str, Any, Any, tuple[int, int] | None]:
-    """A weight's format, stored values, scales and block."""
-    if isinstance(weight, Fp8Weight):
-        return "fp8", weight.data, as_scale(weight.scale), weight.block
-    if isinstance(weight, Mxfp4Weight):
-        return "mxfp4", weight.blocks, weight.scales, None
-    return "plain", weight, None, None
 
 
 def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
     """Takes a `LinearArgs` and an `Options`, or bare tuples in their order, which cost less to make."""
-    plan, out = _plan(describe(args), options), args[-1]
+    plan = _plan(describe(args), options)
+    x, x_scale, norm_weight, *operands, out = args
     if out is None:
         out = allocate(plan.out)
-        args = (*args[:-1], out)
-    elif out.data_ptr() == args[0].data_ptr() and out.numel():
+    elif out.data_ptr() == x.data_ptr() and out.numel():
         raise ValueError("out is x; it must be another tensor, since x is read while out is written")
     if plan.prologue is not None:
-        x, x_scale = plan.prologue.run(args[0], args[2], args[1], None)
-        args = (x, x_scale, None, *args[3:])
+        (x, x_scale), norm_weight = plan.prologue.run(x, norm_weight, x_scale, None), None
     if plan.product is not None:
-        plan.product(args)
+        plan.product((x, x_scale, norm_weight, *operands, out))
     return out
 
 
@@ -125,11 +105,11 @@ def _run_compact(o: Options, args: tuple[Any, ...]) -> None:
     a.out.copy_(run(a._replace(out=None, **compact), o._replace(out_dtype=a.out.dtype)))
 
 
-def _run_reference(o: Options, args: tuple[Any, ...]) -> None:
+def _run_on_cpu(o: Options, args: tuple[Any, ...]) -> None:
     a = LinearArgs(*args)
-    product = reference.product(a.x, a.x_scale, a.weight, a.weight_scale, o.block)
-    temperature = o.warmth and Temperature(a.positions, *o.warmth)
-    real = reference.epilogue(product, a.bias, temperature, o.activation, a.residual)
+    product = cpu.product(a.x, a.x_scale, a.weight, a.weight_scale, o.format)
+    temperature = o.temperature and Temperature(a.positions, *o.temperature)
+    real = cpu.epilogue(product, a.bias, temperature, o.activation, a.residual)
     a.out.copy_(store(real, a.out.dtype, a.out_scale))
 
 
@@ -138,7 +118,7 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
     return [(_out_shape(LinearArgs(*args), Options(*options)), plan.out)]
 
 
-_OPTIONS = ("weight", "weight.block", "norm.eps", "x_scale", "activation", "temperature", "out_dtype", "pdl")
+_OPTIONS = ("weight", "norm.eps", "x_scale", "activation", "temperature", "out_dtype", "pdl")
 _LINEAR = Op("linear", run, Bridge("linear", run, _results), _OPTIONS, [-1])
 
 
@@ -152,7 +132,7 @@ def _check_input_scale(m: LinearArgs, o: Options) -> tuple[str | None, str | Non
     groups = cdiv(x.shape[-1], GROUP.value)
     if x.dtype != FP8 and scale is None and o.dynamic is None:
         return None, None
-    if o.format != "fp8":
+    if not format_of(o.format).takes_fp8_inputs:
         raise TypeError("x is FP8 or has an x_scale, so weight must be a samebits.Fp8Weight")
     if x.dtype != FP8:
         if o.dynamic is None:
@@ -185,23 +165,11 @@ def _check(m: LinearArgs, o: Options) -> Meta:
     need_rows("x", m.x, (*HALVES, FP8))
     *leading, k = m.x.shape
     device = m.x.device
-    if o.format == "plain" and isinstance(m.weight, Meta) and FP8 in (m.weight.dtype, m.x.dtype):
-        raise TypeError("x or weight is FP8, so weight must be a samebits.Fp8Weight(data, scale)")
-    if o.format != "plain" and len(m.weight.shape) == 3:
+    if m.weight_scale is not None and len(m.weight.shape) == 3:
         raise ValueError(
             f"weight holds {m.weight.shape[0]} experts; it must be one matrix, or go to samebits.experts"
         )
-    if o.format == "mxfp4":
-        need_tensor("weight.blocks", m.weight, [torch.uint8], device=device)
-        if m.weight.shape[1] * 2 != k:
-            raise ValueError(f"weight has K = {m.weight.shape[1] * 2}; it must have x's K, {k}")
-    else:
-        need_tensor("weight", m.weight, [FP8 if o.format == "fp8" else m.x.dtype], ["N", k], device)
-    if isinstance(m.weight_scale, Meta):
-        need_tensor("weight.scale", m.weight_scale, [m.weight_scale.dtype], device=device)
-    elif m.weight_scale is not None:
-        need_one_scale("weight.scale", m.weight_scale, device)
-    n = m.weight.shape[0]
+    n, _ = format_of(o.format).check("weight", m.weight, m.weight_scale, m.x, ["N", k])
     if o.activation and n % 2:
         raise ValueError(f"weight has {n} rows; activation needs an even number, gate rows then up rows")
     shape = _out_shape(m, o)
@@ -212,12 +180,12 @@ def _check(m: LinearArgs, o: Options) -> Meta:
         need_tensor("bias", m.bias, FLOATS, [n], device)
     if m.residual is not None:
         need_tensor("residual", m.residual, FLOATS, shape, device)
-    if o.warmth is not None:
+    if o.temperature is not None:
         need_tensor("temperature.positions", m.positions, [torch.int32, torch.int64], leading, device)
         if o.activation:
             raise ValueError("temperature and activation are both given; they cannot be combined")
-        if not 0 <= o.warmth[0] <= n:
-            raise ValueError(f"temperature.columns is {o.warmth[0]}; it must be from 0 to N, {n}")
+        if not 0 <= (columns := TemperatureOptions(*o.temperature).columns) <= n:
+            raise ValueError(f"temperature.columns is {columns}; it must be from 0 to N, {n}")
     usual = torch.bfloat16 if m.x.dtype == FP8 else m.x.dtype
     out = plan_output(
         m.out, o.out_dtype, usual if m.out_scale is None else FP8, (*FLOATS, FP8), shape, device
@@ -238,13 +206,14 @@ def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
         return _Plan(out)
     m, target = m._replace(out=out), launch.target_of(out.device)
     if target is not None:
-        strides = flat_strides(m, o)
+        problem = problem_of(m, o, quantize, x_scaling)
+        strides = flat_strides(m, problem)
         if any(steps and None in steps for steps in strides):
             return _Plan(out, functools.partial(_run_compact, o))
-        if launches := plan_launches(m, strides, o, quantize, x_scaling, target):
-            return _Plan(out, launches.run)
+        if launches := plan_launches(m, strides, problem, o, quantize, target):
+            return _Plan(out, launches)
     elif o.eps is None and not quantize:
-        return _Plan(out, functools.partial(_run_reference, o))
+        return _Plan(out, functools.partial(_run_on_cpu, o))
 
     rows = plan_rows(m.x, m.norm_weight, m.x_scale, (o.eps, quantize, o.pdl))
     prepared = m._replace(x=rows.out, x_scale=rows.scales or m.x_scale, norm_weight=None)

@@ -1,39 +1,56 @@
 """How `linear` is cut up on a GPU.
 
 The number of K segments is numerics, and follows from the weight's shape alone. All else is schedule:
-`linear_choice` picks a tiling, and `fit` adapts it to the problem and the card.
+`choice` picks a tiling, and `fit` adapts it to the problem and the card.
 """
 
 from bisect import bisect_left
 from typing import NamedTuple
 
+from samebits.formats.base import Loader
+from samebits.formats.plain import PlainLoader
 from samebits.ops.launch import Target, cdiv, next_power_of_2
 
 # The widest N of each class, with the segments that give it a whole number of waves of 64-row blocks.
 SEGMENTS_BY_WIDTH = {1024: 8, 3583: 4, 4224: 2, 7167: 4, 8448: 1, 12800: 2, 1 << 31: 1}
-# Row counts of one class share a schedule, and so a compiled kernel.
+# Row counts of one class share a tiling, and so a compiled kernel, or two if only some can use TMA.
 ROW_CLASSES = (8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 # Quantised dots give other bits on smaller tiles than these, which Hopper runs by another instruction.
 MIN_HEIGHT, MIN_COLUMNS = 64, 16
-# The columns of an FP8 or MXFP4 dot are numerics. A stage of the pipeline holds up to MOST_DOTS of them.
+# The columns of an FP8 dot are numerics. A stage of the pipeline holds up to MOST_DOTS of them.
 QUANTIZED_COLUMNS, MOST_DOTS = 128, 4
+# The splits of the many-row kernel. The few-row kernel has "stacked" and "resident".
 UNSTACKED = ("serial", "spread")
+# A tile with more sums than this to a warp leaves no registers for a second set of them.
+SUMS_A_WARP = 2048
 
 
 class Problem(NamedTuple):
     rows: int
     n: int
     k: int
-    weight_bits: int = 16
-    x_bits: int = 16  # as multiplied
+    loader: Loader = PlainLoader()
+    x_scaling: str | None = None  # an FP8 x has a scale for each "row", or for each "group" of columns
     gated: bool = False
-    k_major: bool = True
-    scale_span: int | None = None  # columns that share a scale, where it changes along K
-    paired: bool = False  # FP8 [K, N] weights, whose even and odd rows make a dot each
     prologue: bool = False  # x is normalised or quantised first
     tma: bool = False  # the copy engine can address both operands
     early: bool = False  # the weights may load ahead of the PDL wait
     routed: bool = False  # a projection of `experts`
+
+    @property
+    def x_bits(self) -> int:
+        return 8 if self.x_scaling else 16
+
+    @property
+    def scale_span(self) -> int | None:
+        """The columns of a dot whose sums share a scale, where scales change along K."""
+        if self.loader.scale_block is not None:
+            return min(self.loader.scale_block[1], QUANTIZED_COLUMNS)
+        return QUANTIZED_COLUMNS if self.x_scaling == "group" else None
+
+    @property
+    def tuning_key(self) -> str:
+        return "blocks" if self.scale_span else self.loader.tuning_key(self.x_bits)
 
     @property
     def segments(self) -> int:
@@ -83,29 +100,34 @@ def row_class(rows: int) -> int:
 
 def _dot_columns(p: Problem) -> int | None:
     """None where any number gives the same bits."""
-    return p.scale_span or (QUANTIZED_COLUMNS if p.x_bits == 8 or p.weight_bits == 4 else None)
+    return p.scale_span or (QUANTIZED_COLUMNS if p.x_bits == 8 else p.loader.dot_columns)
 
 
 def _stage_columns(t: Tiling, p: Problem) -> int:
-    columns = min(t.depth * 8 // max(p.weight_bits, 8), max(next_power_of_2(p.segment), 32))
+    columns = min(t.depth * 8 // max(p.loader.bits, 8), max(next_power_of_2(p.segment), 32))
     if (dot := _dot_columns(p)) is None:
         return columns
-    return dot if p.paired else min(max(columns, dot), MOST_DOTS * dot)
+    return dot if p.loader.paired else min(max(columns, dot), MOST_DOTS * dot)
 
 
 def _room(p: Problem, height: int, tokens: int, columns: int, target: Target) -> int:
     """The stages that shared memory holds, beside the epilogue and an operand that is widened or turned."""
-    direct = p.weight_bits == p.x_bits and (p.k_major or p.paired or p.x_bits == 16)
+    direct = p.loader.bits == p.x_bits and (p.loader.k_major or p.loader.paired or p.x_bits == 16)
     copied = 0 if direct else height
-    stage = columns * (height * p.weight_bits + tokens * p.x_bits) // 8
+    stage = columns * (height * p.loader.bits + tokens * p.x_bits) // 8
     return (target.shared_bytes - 4096 - 2 * copied * columns) // stage
+
+
+def uses_tma(t: Tiling, p: Problem) -> bool:
+    """The copy engine is slow to fill rows that do not exist, so x must fill a tile."""
+    return t.tma and p.tma and p.rows >= t.tokens
 
 
 def fit(t: Tiling, p: Problem, target: Target, late: bool = False) -> Schedule:
     split = "serial" if t.split == "spread" and p.segments == 1 else t.split
     stack = 1 if split in UNSTACKED else p.segments
     walk = p.k if split == "serial" else p.segment
-    block_n = max(max(t.height, MIN_HEIGHT << p.paired) // stack, 16 if p.gated else 1)
+    block_n = max(max(t.height, MIN_HEIGHT << p.loader.paired) // stack, 16 if p.gated else 1)
     block_m = max(min(t.tokens, next_power_of_2(p.rows)), MIN_COLUMNS // stack)
     height, tokens = stack * block_n, stack * block_m
 
@@ -121,7 +143,6 @@ def fit(t: Tiling, p: Problem, target: Target, late: bool = False) -> Schedule:
         unroll, stages = unroll // 2, 2 * stages
     stages = max(min(stages, cdiv(walk, unroll * block_k) + 1), 1)
 
-    prefetch = min(t.prefetch * 8192 // (height * p.weight_bits) // 64 * 64, walk)
-    # The copy engine is slow to fill rows that do not exist.
-    tma = t.tma and p.tma and p.rows >= block_m
+    prefetch = min(t.prefetch * 8192 // (height * p.loader.bits) // 64 * 64, walk)
+    tma = uses_tma(t._replace(tokens=block_m), p)
     return Schedule(split, block_n, block_m, block_k, unroll, t.warps, stages, prefetch, tma, late)

@@ -1,0 +1,54 @@
+"""The ways in which a weight can be stored. Each is one module, and one entry in `FORMATS`."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+
+from samebits.formats.base import EncodedWeight, Format, FormatKey, Parts
+from samebits.formats.fp8 import Fp8, Fp8Weight
+from samebits.formats.mxfp4 import Mxfp4, Mxfp4Weight
+from samebits.formats.plain import Plain
+
+__all__ = ["Format", "FormatKey", "Fp8Weight", "Mxfp4Weight", "Parts", "Weight"]
+
+FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Plain, Fp8, Mxfp4)}
+Weight = torch.Tensor | EncodedWeight
+PLAIN: FormatKey = (Plain.name,)
+
+
+def format_of(key: FormatKey) -> Format:
+    return FORMATS[key[0]](*key[1:])
+
+
+def parts_of(weight: Any) -> Parts:
+    """Anything but an encoded weight is taken for a plain one, whose check then names what is wrong."""
+    return weight.parts() if isinstance(weight, EncodedWeight) else Parts(PLAIN, weight, None)
+
+
+def stored_bytes(weight: Weight) -> int:
+    return sum(part.nbytes for part in parts_of(weight) if isinstance(part, torch.Tensor))
+
+
+def join(parts: Parts) -> Weight:
+    return format_of(parts.format).join(parts.data, parts.scale)
+
+
+def dequantize(weight: Weight) -> torch.Tensor:
+    """The real values of one matrix, in float32."""
+    key, data, scale = parts_of(weight)
+    real = torch.empty(weight.shape, dtype=torch.float32, device=data.device)
+    format_of(key).dequantize(real, 0, data, scale)
+    return real
+
+
+def stack(weights: Iterator[Weight], count: int) -> Weight:
+    """`count` matrices of one format as `experts` takes them. Only one is in memory beside the stack."""
+    first = parts_of(next(weights))
+    wholes = [None if part is None else part.new_empty(count, *part.shape) for part in first[1:]]
+    for index, (_, *parts) in enumerate(chain([first], map(parts_of, weights))):
+        for whole, part in zip(wholes, parts, strict=True):
+            if whole is not None:
+                whole[index] = part
+    return join(Parts(first.format, *wholes))
