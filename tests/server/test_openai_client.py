@@ -33,6 +33,7 @@ def client(server):
 def test_the_one_model_is_listed_and_retrieved(client, llm):
     (card,) = client.models.list()
     assert (card.id, card.max_model_len) == (NAME, llm.context)
+    assert (card.system_fingerprint, card.revision) == (llm.fingerprint, None)
     assert client.models.retrieve(NAME) == card
     with pytest.raises(openai.NotFoundError, match="only 'tiny/talker'"):
         client.models.retrieve("other")

@@ -1,7 +1,9 @@
 """Bad requests, limits, dropped clients and metrics, over plain HTTP."""
 
 import contextlib
+import itertools
 import json
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -19,6 +21,22 @@ GOOD = {
     CHAT: {"messages": [USER], "max_tokens": 3, "seed": 1},
 }
 LONG = {"prompt": "the", "max_tokens": 500, "ignore_eos": True}
+CACHE_MARKS = {"cache_control": {"type": "ephemeral"}, "prompt_cache_breakpoint": {"mode": "explicit"}}
+HARMLESS = {
+    "top_k": -1,
+    "repetition_penalty": 1,
+    "length_penalty": 1.0,
+    "min_tokens": 0,
+    "use_beam_search": False,
+    "skip_special_tokens": True,
+    "include_stop_str_in_output": False,
+    "priority": 0,
+    "request_id": "a",
+    "prompt_cache_retention": "24h",
+    "prompt_cache_options": {"ttl": "30m"},
+    "include_obfuscation": True,
+    "stream_options": {"include_obfuscation": True, "continuous_usage_stats": True},
+}
 
 
 @pytest.mark.parametrize(
@@ -38,7 +56,11 @@ LONG = {"prompt": "the", "max_tokens": 500, "ignore_eos": True}
         (COMPLETIONS, {"max_tokens": "3"}, "max_tokens"),
         (COMPLETIONS, {"temperature": -1}, "temperature"),
         (COMPLETIONS, {"temperature": float("nan")}, "temperature"),
-        (COMPLETIONS, {"top_p": 0}, "top_p"),
+        (COMPLETIONS, {"top_p": -0.1}, "top_p"),
+        (COMPLETIONS, {"top_k": -2, "top_p": 0}, "top_k"),
+        (COMPLETIONS, {"repetition_penalty": 1.1}, "repetition_penalty"),
+        (COMPLETIONS, {"min_tokens": 1}, "min_tokens"),
+        (COMPLETIONS, {"cache_salt": "a" * 1025}, "cache_salt"),
         (COMPLETIONS, {"seed": 2**63}, "seed"),
         (COMPLETIONS, {"n": 0}, "n"),
         (COMPLETIONS, {"n": 10**30}, "n"),
@@ -60,6 +82,15 @@ LONG = {"prompt": "the", "max_tokens": 500, "ignore_eos": True}
         (CHAT, {"messages": [{**USER, "role": "system"}]}, "messages"),
         (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"reasoning_effort": "{{ 1 }}"}, "reasoning_effort"),
+        (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
+        (CHAT, {"messages": [USER] * 8193}, "messages"),
+        (
+            CHAT,
+            {"messages": [{**USER, "content": [{"type": "text", "text": ""}] * 1025}]},
+            "messages[0].content",
+        ),
+        (CHAT, {"messages": [dict.fromkeys(map(str, range(129)))]}, "messages[0]"),
         (CHAT, {"presence_penalty": 0.5}, "presence_penalty"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools"),
         (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
@@ -101,11 +132,29 @@ def test_other_mistakes_have_the_same_form(server, call, status, message):
             {"best_of": 1, "suffix": None, "frequency_penalty": 0.0, "logit_bias": {}, "user": "x"},
         ),
         (CHAT, {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "n": None}),
+        (COMPLETIONS, HARMLESS | {"add_special_tokens": True}),
+        (CHAT, HARMLESS | {"add_special_tokens": False, "add_generation_prompt": True, "echo": False}),
+        (CHAT, {"reasoning_effort": "minimal", "verbosity": "medium", "prediction": {"content": "a"}}),
+        (CHAT, {"messages": [{**USER, "content": [{"type": "text", "text": "hi", **CACHE_MARKS}]}]}),
     ],
 )
 def test_neutral_values_change_nothing(server, path, neutral):
     plain, got = (server.call(path, GOOD[path] | more).json["choices"] for more in ({}, neutral))
     assert got == plain
+
+
+def test_a_top_p_of_0_is_greedy(server, llm):
+    (got,) = server.call(COMPLETIONS, {"prompt": "the", "top_p": 0, "return_token_ids": True}).json["choices"]
+    assert got["token_ids"] == llm.generate(["the"], sb.SamplingParams(max_tokens=16))[0].token_ids
+
+
+def test_continuous_usage_counts_the_tokens_so_far(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    asked = LONG | {"max_tokens": 40, "n": 2, "return_token_ids": True, "stream_options": options}
+    *chunks, last = map(json.loads, server.call(COMPLETIONS, asked | {"stream": True}).events[:-1])
+    counts = itertools.accumulate(len(chunk["choices"][0]["token_ids"]) for chunk in chunks)
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(counts)
+    assert chunks[-1]["usage"].items() < last["usage"].items()
 
 
 def test_an_answer_ends_with_the_context(server, llm):
@@ -155,14 +204,14 @@ def test_a_full_queue_turns_requests_away_until_it_drains(llm):
 def test_a_dropped_client_frees_its_pages(server, llm, stream):
     submit, jobs = llm.submit, []
 
-    def submit_and_hold(prompt, params, on_update):
+    def submit_and_hold(prompt, params, on_update, **options):
         """The engine waits after the first token, until the job is cancelled."""
 
         def hold(update):
             on_update(update)
             wait_until(lambda: jobs and jobs[0].cancelled)
 
-        jobs.append(submit(prompt, params, hold))
+        jobs.append(submit(prompt, params, hold, **options))
         return jobs[0]
 
     before = llm.stats().generated_tokens
@@ -190,6 +239,19 @@ def test_a_failed_step_is_a_server_error_and_the_server_goes_on(server, llm):
     assert (whole.status, whole.json["error"]["type"]) == (500, "server_error")
     assert list(map(json.loads, stream.events)) == [whole.json]
     assert server.call(COMPLETIONS, asked | {"stream": True}).events[-1] == "[DONE]"
+
+
+def test_an_answer_that_the_engine_cancels_is_an_error(server, llm):
+    submit = llm.submit
+
+    def submit_and_cancel(*arguments, **options):
+        with stalled(SimpleNamespace(submit=submit)):
+            job = submit(*arguments, **options)
+            job.cancel()
+        return job
+
+    with mock.patch.object(llm, "submit", submit_and_cancel):
+        assert server.call(COMPLETIONS, LONG).status == 503
 
 
 def test_metrics_report_the_engines_stats_and_each_response(llm):

@@ -9,6 +9,7 @@ import samebits as sb
 
 pytest.importorskip("fastapi")
 
+from samebits.server.orders import Order
 from samebits.server.samples import MAX_JOINED, Samples
 
 HOUR = 3600.0
@@ -19,8 +20,11 @@ def run(scene, rest, n=1):
 
     async def main():
         callbacks = []
-        samples = Samples({"prompt": [1]}, sb.SamplingParams(n=n), None if rest is None else lambda: rest)
-        samples.submit(SimpleNamespace(submit=lambda prompt, params, on_update: callbacks.append(on_update)))
+        samples = Samples(n, None if rest is None else lambda: rest, on_end=lambda: None)
+        llm = SimpleNamespace(
+            submit=lambda prompt, params, on_update, cache_scope: callbacks.append(on_update)
+        )
+        samples.submit(llm, lambda: Order({"prompt": [1]}, sb.SamplingParams(n=n), 0), None)
 
         def send(token, index=0, last=False):
             done = sb.Completion("", [], [], "length", 0, [1]) if last else None

@@ -36,32 +36,46 @@ class Received(NamedTuple):
         return [event.removeprefix("data: ") for event in self.text.split("\n\n")[:-1]]
 
 
+def send_on(connection, path, body=None, headers=None):
+    data = json.dumps(body) if isinstance(body, dict) else body
+    headers = {"Content-Type": "application/json", **(headers or {})}
+    connection.request("GET" if body is None else "POST", path, data, headers)
+
+
+def receive_on(connection):
+    response = connection.getresponse()
+    return Received(response.status, response.headers, response.read().decode())
+
+
 class Address(NamedTuple):
     port: int
     state: Any = None  # uvicorn's, if it runs in this process
+    app: Any = None
 
     @property
     def url(self):
         return f"http://127.0.0.1:{self.port}/v1"
 
+    def connect(self, **options):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE, **options)
+        connection.connect()
+        return contextlib.closing(connection)
+
     def send(self, path, body=None, headers=None):
         """Returns the open connection. Closing it drops the client."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
-        data = json.dumps(body) if isinstance(body, dict) else body
-        headers = {"Content-Type": "application/json", **(headers or {})}
-        connection.request("GET" if body is None else "POST", path, data, headers)
-        return contextlib.closing(connection)
+        opened = self.connect()
+        send_on(opened.thing, path, body, headers)
+        return opened
 
     def call(self, path, body=None, headers=None):
         with self.send(path, body, headers) as connection:
-            response = connection.getresponse()
-            return Received(response.status, response.headers, response.read().decode())
+            return receive_on(connection)
 
 
 @contextlib.contextmanager
-def serving(llm, api_key=None, **limits):
-    with in_background(create_app(llm, NAME, api_key, Limits(**limits))) as (port, server):
-        yield Address(port, server.server_state)
+def serving(llm, api_key=None, allowed_hosts=(), **limits):
+    with in_background(create_app(llm, NAME, api_key, Limits(**limits), allowed_hosts)) as (port, server):
+        yield Address(port, server.server_state, server.config.app)
 
 
 def wait_until(condition):

@@ -1,42 +1,50 @@
 """The routes."""
 
+import asyncio
 import time
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from jinja2 import TemplateError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.concurrency import run_in_threadpool
 
 from samebits import LLM
-from samebits.server.answers import ChatAnswer, CompletionAnswer, Json, Served
-from samebits.server.bodies import Body, ChatBody, CompletionBody
-from samebits.server.errors import ApiError, blaming, handle_errors
-from samebits.server.guards import check_key, read_body
+from samebits.server.answers import Answer, ChatAnswer, CompletionAnswer, Json, Served
+from samebits.server.bodies import ChatBody, CompletionBody
+from samebits.server.clients import Clients
+from samebits.server.errors import ApiError, handle_errors
+from samebits.server.hosts import HostCheck, host_patterns
 from samebits.server.limits import Limits
 from samebits.server.logprobs import Speller
 from samebits.server.metrics import Metrics
+from samebits.server.orders import Order, Orders
+from samebits.server.reading import B, BodyReader
 from samebits.server.reply import Reply
 from samebits.server.samples import Queue
-
-B = TypeVar("B", bound=Body)
+from samebits.server.tenants import Tenants
 
 
 class _Routes:
-    def __init__(self, llm: LLM, name: str, api_key: str | None, limits: Limits) -> None:
-        self._served = Served(name, llm, Speller(llm))
-        self._api_key, self._max_body_bytes = api_key, limits.max_body_bytes
+    def __init__(self, llm: LLM, name: str, tenants: Tenants, limits: Limits) -> None:
+        self._llm, self._served, self._tenants = llm, Served(name, llm, Speller(llm)), tenants
+        self._reader, self._orders = BodyReader(limits), Orders(llm, limits)
         self._queue, self.metrics = Queue(llm, limits.max_queue), Metrics(llm)
-        self._card = {
-            "id": name,
+        self._encoding = asyncio.Lock()
+        self._created = int(time.time())
+
+    def _card(self) -> Json:
+        return {
+            "id": self._served.name,
             "object": "model",
-            "created": int(time.time()),
+            "created": self._created,
             "owned_by": "samebits",
-            "max_model_len": llm.context,
+            "max_model_len": self._llm.context,
+            "system_fingerprint": self._llm.fingerprint,
+            "revision": self._llm.revision,
         }
 
     async def authorize(self, request: Request) -> None:
-        check_key(request, self._api_key)
+        self._tenants.authenticate(request)
 
     async def health(self) -> Json:
         return {"status": "ok"}
@@ -45,38 +53,30 @@ class _Routes:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self) -> Json:
-        return {"object": "list", "data": [self._card]}
+        return {"object": "list", "data": [self._card()]}
 
     async def model(self, name: str) -> Json:
         self._check_model(name)
-        return self._card
+        return self._card()
 
     async def complete(self, request: Request) -> Response:
         body = await self._parse(request, CompletionBody)
-        several = len(body.prompt) > 1
-        prompts = {f"prompt[{i}]" if several else "prompt": prompt for i, prompt in enumerate(body.prompt)}
-        run = self._queue.run(prompts, body.params(), body.stream)
-        return Reply(run, CompletionAnswer(self._served, body), self.metrics)
+        prepare = partial(self._orders.for_completion, body, body.params(self._llm.sampling_defaults))
+        return self._reply(request, len(body.prompt), prepare, CompletionAnswer(self._served, body))
 
     async def chat(self, request: Request) -> Response:
         body = await self._parse(request, ChatBody)
-        params = body.params(self._served.llm.context)
-        run = self._queue.run(
-            {"messages": await run_in_threadpool(self._chat_prompt, body)}, params, body.stream
-        )
-        return Reply(run, ChatAnswer(self._served, body), self.metrics)
+        params = body.params(self._llm.sampling_defaults, self._llm.context)
+        prepare = partial(self._orders.for_chat, body, params)
+        return self._reply(request, 1, prepare, ChatAnswer(self._served, body))
 
-    def _chat_prompt(self, body: ChatBody) -> list[int]:
-        messages = [message.for_template() for message in body.messages]
-        options = body.chat_template_kwargs.model_dump(exclude_none=True)
-        with blaming("messages"):
-            try:
-                return self._served.llm.chat_prompt(messages, **options)
-            except TemplateError as error:
-                raise ValueError(f"the chat template refuses them: {error}") from error
+    def _reply(self, request: Request, prompts: int, prepare: Callable[[], Order], answer: Answer) -> Reply:
+        body = answer.body
+        run = self._queue.run(prompts, body.n, prepare, self._tenants.cache_scope(request, body), body.stream)
+        return Reply(run, answer, self.metrics, self._encoding)
 
     async def _parse(self, request: Request, kind: type[B]) -> B:
-        body = await run_in_threadpool(kind.parse, await read_body(request, self._max_body_bytes))
+        body = await self._reader.parse(request, kind)
         if body.model is not None:
             self._check_model(body.model)
         return body
@@ -87,9 +87,19 @@ class _Routes:
             raise ApiError(404, message, "model", "model_not_found")
 
 
-def create_app(llm: LLM, name: str, api_key: str | None = None, limits: Limits | None = None) -> FastAPI:
-    """An ASGI app that serves `llm` as the model `name`. With an `api_key`, only /health is open."""
-    routes = _Routes(llm, name, api_key, limits or Limits())
+def create_app(
+    llm: LLM,
+    name: str,
+    api_key: str | Sequence[str] | None = None,
+    limits: Limits | None = None,
+    allowed_hosts: Sequence[str] = (),
+) -> FastAPI:
+    """An ASGI app that serves `llm` as the model `name`. With an `api_key`, or several, only /health is open.
+
+    With no key, or with `allowed_hosts`, it answers only to those hosts, IP addresses and local names.
+    """
+    limits = limits or Limits()
+    routes = _Routes(llm, name, Tenants(api_key), limits)
     keyed = APIRouter(dependencies=[Depends(routes.authorize)])
     keyed.get("/metrics")(routes.report)
     keyed.get("/v1/models")(routes.models)
@@ -100,6 +110,11 @@ def create_app(llm: LLM, name: str, api_key: str | None = None, limits: Limits |
     app = FastAPI(openapi_url=None)
     app.get("/health")(routes.health)
     app.include_router(keyed)
+    # Each middleware wraps those that were added before it.
+    if api_key is None or allowed_hosts:
+        app.add_middleware(HostCheck, host_patterns(allowed_hosts))
+    app.state.clients = Clients(limits)
+    app.add_middleware(app.state.clients.watch)
     app.add_middleware(routes.metrics.count_responses)
     handle_errors(app)
     return app

@@ -11,7 +11,9 @@ from starlette.requests import ClientDisconnect
 
 # By nginx's custom, the status of a request whose client left. Only logs and metrics see it.
 CLIENT_LEFT = 499
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+# An error can quote a name or a value that the client sent, which could be as long as its body.
+MAX_QUOTED = 1000
 
 
 class ApiError(Exception):
@@ -25,8 +27,8 @@ class ApiError(Exception):
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code, self.headers = status, param, code, headers
+        super().__init__(message[:MAX_QUOTED])
+        self.status, self.param, self.code, self.headers = status, param and param[:MAX_QUOTED], code, headers
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
@@ -34,6 +36,10 @@ class ApiError(Exception):
 
     def response(self) -> Response:
         return JSONResponse(self.body(), self.status, self.headers)
+
+
+def busy(cause: str) -> ApiError:
+    return ApiError(429, f"{cause}; try again shortly", code="queue_full", headers={"Retry-After": "1"})
 
 
 @contextlib.contextmanager

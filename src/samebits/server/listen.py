@@ -1,5 +1,6 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
 import contextlib
 import socket
 import threading
@@ -7,6 +8,9 @@ from collections.abc import Iterator
 
 import uvicorn
 from fastapi import FastAPI
+
+from samebits.server.clients import STALL_SECONDS, Clients
+from samebits.server.connections import http_protocol
 
 # How long a server that is told to stop lets its requests run on.
 GRACE_SECONDS = 10
@@ -29,9 +33,28 @@ def url_of(bound: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Server(uvicorn.Server):
+    """It ends the requests that outlast the grace period itself, where uvicorn would cut them off."""
+
+    def __init__(self, app: FastAPI, log_level: str) -> None:
+        self._clients: Clients = app.state.clients
+        config = uvicorn.Config(
+            app,
+            http=http_protocol(self._clients.limits.client_timeout),
+            ws="none",
+            log_level=log_level,
+            timeout_graceful_shutdown=GRACE_SECONDS + 2 * STALL_SECONDS,
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._clients.stop)
+        await super().shutdown(sockets)
+
+
 def create_server(app: FastAPI, log_level: str = "info") -> uvicorn.Server:
-    """Start it with `run([bound])`."""
-    return uvicorn.Server(uvicorn.Config(app, log_level=log_level, timeout_graceful_shutdown=GRACE_SECONDS))
+    """A server for an app from `create_app`. Start it with `run([bound])`."""
+    return _Server(app, log_level)
 
 
 @contextlib.contextmanager
