@@ -3,7 +3,7 @@
 import os
 import queue
 import secrets
-from collections.abc import Collection, Generator, Hashable, Mapping, Sequence
+from collections.abc import Collection, Generator, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import torch
@@ -13,14 +13,15 @@ from samebits.engine.drafters import Drafting
 from samebits.engine.engine import CLOSED, Engine, Stats
 from samebits.engine.job import Job, OnUpdate
 from samebits.engine.request import NOT_FINITE, Completion, Request, SamplingParams, Update
-from samebits.engine.text import Text
 from samebits.models.cache import KV_DTYPES
 from samebits.numerics import fingerprint
 from samebits.ops.checks import need_choice
 from samebits.ops.launch import pick_device
 from samebits.progress import progress_bar
-from samebits.prompts import Codec, Conversation, Prompt, listed
 from samebits.settings import check_flag, check_size
+from samebits.text import Conversation, Detokenizer, Prompt, PromptEncoder, Vocabulary
+from samebits.text.dates import check_date
+from samebits.text.prompts import NO_TOKENIZER, conversation_list, prompt_list
 
 if TYPE_CHECKING:
     from samebits.checkpoint import Checkpoint
@@ -52,6 +53,8 @@ class LLM:
 
     `speculate` is "auto", which drafts from the text so far, or a smaller model with the same tokenizer.
     Neither it nor `prefix_cache` changes a result. Every method may be called from any thread.
+
+    `date` is the day that chat templates are told: "YYYY-MM-DD", "today", or by default a fixed day.
     """
 
     def __init__(
@@ -68,7 +71,7 @@ class LLM:
         graphs: bool = True,
         prefix_cache: bool = True,
         revision: str | None = None,
-        date: str = "2026-01-01",
+        date: str | None = None,
     ) -> None:
         # This imports transformers, which a user of the ops alone does not need.
         from samebits import checkpoint
@@ -79,6 +82,7 @@ class LLM:
         need_choice("kv_dtype", kv_dtype, (None, *KV_DTYPES))
         check_flag("graphs", graphs)
         check_flag("prefix_cache", prefix_cache)
+        check_date(date)
         if speculate is not False and not isinstance(speculate, str | os.PathLike | checkpoint.Checkpoint):
             raise ValueError(f'speculate is {speculate!r}; it must be False, "auto" or a draft model')
         if isinstance(model, checkpoint.Checkpoint):
@@ -102,7 +106,10 @@ class LLM:
         stored = KV_DTYPES[kv_dtype] if kv_dtype else model.weights.embedding.dtype
         drafting = None if speculate is False else _drafting(speculate, model)
         self.engine = Engine(model.spec, model.weights, max_batch, cache_tokens, graphs, stored, drafting)
-        self._codec = Codec(self.tokenizer, self.spec.vocabulary, self.context)
+        self._encoder = PromptEncoder(
+            self.tokenizer, self.spec.vocabulary, self.context, model.stop_tokens, date
+        )
+        self._vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
 
     def __enter__(self) -> Self:
         return self
@@ -138,18 +145,15 @@ class LLM:
         **template: Any,
     ) -> list[Completion]:
         """Answer each list of {"role", "content"} messages. Other keywords go to the chat template."""
-        batch: Any = (
-            [conversations] if conversations and isinstance(conversations[0], Mapping) else conversations
-        )
-        return self.generate(
-            [self._codec.chat_ids(f"conversations[{i}]", each, template) for i, each in enumerate(batch)],
-            params,
-            progress=progress,
-        )
+        prompts = [
+            self._encoder.encode_chat(f"conversations[{i}]", messages, template)
+            for i, messages in enumerate(conversation_list(conversations))
+        ]
+        return self.generate(prompts, params, progress=progress)
 
     def chat_prompt(self, messages: Conversation, **template: Any) -> list[int]:
-        """The token ids that `chat` would continue."""
-        return self._codec.chat_ids("messages", messages, template)
+        """The token ids that `chat` would continue. Any method answers this very list as `chat` does."""
+        return self._encoder.encode_chat("messages", messages, template)
 
     def score(
         self,
@@ -193,16 +197,14 @@ class LLM:
             raise TypeError(f"cache_scope is {cache_scope!r}; it must be hashable") from None
         loop = self.engine.loop
         loop.need_runner()
-        job = Job(
-            loop, self._requests("prompt", prompt, params, on_update is not None, cache_scope), on_update
-        )
+        job = Job(loop, self._requests("prompt", prompt, params, cache_scope), on_update)
         job.outlives_main = on_update is not None
         with loop.started(job, wait=False):
             return job
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Update, None, None]:
         """The updates of one prompt's samples. Work starts at the first `next`, and closing cancels it."""
-        requests = self._requests("prompt", prompt, params, streamed=True)
+        requests = self._requests("prompt", prompt, params)
 
         def updates() -> Generator[Update, None, None]:
             loop = self.engine.loop
@@ -242,8 +244,11 @@ class LLM:
         paths = engine.call(lambda: search.run(engine.runner, engine.scheduler.pool))
         beams = []
         for path in paths:
-            stopped, text = path.tokens[-1] in request.stops, self._text(request.prompt)
-            shown = text.of(path.tokens[: -1 if stopped else None]) if text else ""
+            stopped, text = path.tokens[-1] in request.stops, self._detokenizer(request.prompt, params)
+            if text:
+                text.extend(path.tokens[: -1 if stopped else None])
+                text.close()
+            shown = text.whole if text else ""
             score = path.score(length_penalty)
             beams.append(Beam(shown, path.tokens, path.logprobs, score, "stop" if stopped else "length"))
         return beams
@@ -291,7 +296,7 @@ class LLM:
     def _run(self, name: str, prompts: Any, params: Params, progress: bool) -> list[Completion]:
         """Check every prompt before any runs. A caller that is interrupted leaves nothing behind."""
         check_flag("progress", progress)
-        prompts = listed(name, prompts)
+        prompts = prompt_list(name, prompts)
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(
@@ -309,25 +314,25 @@ class LLM:
                     show(total)
             return job.result()
 
-    def _requests(
-        self, name: str, prompt: Any, params: Any, streamed: bool = False, cache_scope: Hashable = None
-    ) -> list[Request]:
+    def _requests(self, name: str, prompt: Any, params: Any, cache_scope: Hashable = None) -> list[Request]:
         """One for each sample."""
         p = SamplingParams() if params is None else params
         if not isinstance(p, SamplingParams):
             raise TypeError(f"params is {params!r}; it must be a samebits.SamplingParams")
         if p.stop and self.tokenizer is None:
-            raise ValueError("stop has strings, but this checkpoint has no tokenizer; use stop_token_ids")
-        ids = self._codec.token_ids(name, prompt, room=min(p.max_tokens, 1))
+            raise ValueError(f"stop has strings, but {NO_TOKENIZER}; use stop_token_ids")
+        ids = self._encoder.encode(name, prompt, room=min(p.max_tokens, 1))
         budget = min(p.max_tokens, self.context - len(ids))
         seed = secrets.randbits(53) if p.seed is None else p.seed
         # In a tuple, a caller's scope cannot be taken for the number that names a prefix.
         scope = (cache_scope,) if self._prefix_cache else object()
         stops = frozenset(p.stop_token_ids).union(() if p.ignore_eos else self._stop_tokens)
         return [
-            Request(ids, p, budget, seed, index, stops, self._text(ids, p.stop, streamed), scope)
+            Request(ids, p, budget, seed, index, stops, self._detokenizer(ids, p), scope)
             for index in range(p.n)
         ]
 
-    def _text(self, prompt: list[int], stops: Collection[str] = (), streamed: bool = False) -> Text | None:
-        return None if self.tokenizer is None else Text(self._codec.decode, prompt, stops, streamed)
+    def _detokenizer(self, prompt: list[int], params: SamplingParams) -> Detokenizer | None:
+        if self._vocabulary is None:
+            return None
+        return Detokenizer(self._vocabulary, prompt, params.stop, params.skip_special_tokens)

@@ -4,8 +4,8 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from samebits.engine.text import Text
 from samebits.settings import check_flag, check_setting, check_size
+from samebits.text import Detokenizer
 
 MAX_TOP_LOGPROBS = 20
 NOT_FINITE = "the model's logits are not finite, as when float16 overflows"
@@ -31,10 +31,12 @@ class SamplingParams:
     tempered: bool = False  # whether log-probabilities apply the temperature
     top_logprobs: int = 0  # how many of the likeliest tokens to report at each position
     prompt_logprobs: bool = False
+    skip_special_tokens: bool = True  # whether the text leaves them out
 
     def __post_init__(self) -> None:
         check_flag("ignore_eos", self.ignore_eos)
         check_flag("prompt_logprobs", self.prompt_logprobs)
+        check_flag("skip_special_tokens", self.skip_special_tokens)
         check_size("max_tokens", self.max_tokens, least=0 if self.prompt_logprobs else 1)
         check_size("n", self.n)
         check_size("top_logprobs", self.top_logprobs, least=0, most=MAX_TOP_LOGPROBS)
@@ -89,7 +91,7 @@ class Request:
     seed: int = 0
     index: int = 0
     stops: frozenset[int] = frozenset()
-    text: Text | None = None
+    text: Detokenizer | None = None
     scope: Hashable = None  # it shares pages only with requests of the same scope
     caller: Hashable = None
 
@@ -132,17 +134,18 @@ class Request:
         return self.prompt[start:end] + self.tokens[max(start - first, 0) : max(end - first, 0)]
 
     def completion(self) -> Completion:
+        """Its lists are copies, which a caller may change."""
         assert self.finish_reason is not None
         return Completion(
             self.text.whole if self.text else "",
-            self.tokens,
-            self.logprobs,
+            list(self.tokens),
+            list(self.logprobs),
             self.finish_reason,
             self.seed,
-            self.prompt,
+            list(self.prompt),
             self.index,
-            self.top,
-            self.prompt_logprobs,
-            self.prompt_top,
+            [list(top) for top in self.top],
+            list(self.prompt_logprobs),
+            [list(top) for top in self.prompt_top],
             self.cached or 0,
         )

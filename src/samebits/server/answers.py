@@ -8,7 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from samebits import LLM, Completion, Update
 from samebits.server.bodies import Body, ChatBody, CompletionBody
-from samebits.server.logprobs import Cursor, Speller, new_tokens, prompt_tokens
+from samebits.server.logprobs import Speller, new_tokens, prompt_tokens
+from samebits.text import Detokenizer
 
 Json = dict[str, Any]
 
@@ -31,6 +32,7 @@ class Answer(ABC):
             "created": int(time.time()),
             "model": served.name,
             "system_fingerprint": served.llm.fingerprint,
+            "revision": served.llm.revision,
         }
 
     def whole(self, completions: Sequence[Completion]) -> Json:
@@ -99,7 +101,11 @@ class CompletionAnswer(Answer):
 
     def __init__(self, served: Served, body: CompletionBody) -> None:
         super().__init__(served, body)
-        self._cursors: dict[int, Cursor] = {}
+        self._begun: set[int] = set()
+        self._detokenizers: dict[int, Detokenizer | None] = {}  # by choice
+        # A prompt's samples share these, which are kept by its place in the request.
+        self._echoes: dict[int, str] = {}
+        self._echo_logprobs: dict[int, Json] = {}
 
     def chunk(self, index: int, update: Update) -> Json | None:
         if not self.body.echo or self.body.logprobs is None:
@@ -109,24 +115,33 @@ class CompletionAnswer(Answer):
         return self._chunk([self._choice(index, done, done)]) if done else None
 
     def _content(self, index: int, part: Update | Completion) -> Json:
-        speller, echo = self.served.speller, ""
-        if index not in self._cursors:
-            if self.body.echo:
-                prompt = self.body.prompt[index // self.body.n]
-                echo = prompt if isinstance(prompt, str) else speller.decode(prompt)
-            # Any token will do to stand for the prompt, so that the first one keeps its leading space.
-            self._cursors[index] = Cursor(speller, part.token_ids[:1], len(echo))
-        logprobs = None if self.body.logprobs is None else self._logprobs(part, self._cursors[index])
+        echo = "" if index in self._begun else self._echo(index // self.body.n)
+        self._begun.add(index)
+        logprobs = None if self.body.logprobs is None else self._logprobs(index, part)
         return {"text": echo + part.text, "logprobs": logprobs}
 
-    def _logprobs(self, part: Update | Completion, cursor: Cursor) -> Json:
-        speller = self.served.speller
-        new = {**speller.for_completion(new_tokens(part)), "text_offset": cursor.offsets(part.token_ids)}
+    def _echo(self, place: int) -> str:
+        if place not in self._echoes:
+            self._echoes[place] = self.served.speller.echo(self.body.prompt[place]) if self.body.echo else ""
+        return self._echoes[place]
+
+    def _logprobs(self, index: int, part: Update | Completion) -> Json:
+        speller, place = self.served.speller, index // self.body.n
+        if index not in self._detokenizers:
+            self._detokenizers[index] = speller.detokenizer(self.body.prompt[place])
+        text, start = self._detokenizers[index], len(self._echo(place))
+        offsets = text.extend(part.token_ids) if text else [0] * len(part.token_ids)
+        new = {**speller.for_completion(new_tokens(part)), "text_offset": [start + at for at in offsets]}
         if not (self.body.echo and isinstance(part, Completion)):
             return new
-        first = {"tokens": speller.name(part.prompt_token_ids[0])}
-        echoed: Json = {
-            key: [first.get(key), *rest] for key, rest in speller.for_completion(prompt_tokens(part)).items()
-        }
-        echoed["text_offset"] = Cursor(speller, [], 0).offsets(part.prompt_token_ids)
-        return {key: echoed[key] + values for key, values in new.items()}
+        if place not in self._echo_logprobs:
+            self._echo_logprobs[place] = self._prompt_logprobs(place, part)
+        return {key: self._echo_logprobs[place][key] + values for key, values in new.items()}
+
+    def _prompt_logprobs(self, place: int, done: Completion) -> Json:
+        """They have the same bits in each of a prompt's samples."""
+        speller, ids = self.served.speller, done.prompt_token_ids
+        first = {"tokens": speller.name(ids[0])}
+        rest = speller.for_completion(prompt_tokens(done))
+        echoed = {key: [first.get(key), *values] for key, values in rest.items()}
+        return {**echoed, "text_offset": speller.echo_offsets(self.body.prompt[place], ids)}

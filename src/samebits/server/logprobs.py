@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from samebits import LLM, Completion, Update
-from samebits.engine.text import Text
-from samebits.prompts import Codec
+from samebits.engine.request import NOT_FINITE
+from samebits.server.errors import ApiError
+from samebits.text import Detokenizer, Prompt, Vocabulary
+from samebits.text.offsets import token_offsets
 
 # JSON has no infinity. This is OpenAI's value for a token that cannot occur.
 IMPOSSIBLE = -9999.0
+# This much of a string is enough to tell whether it holds text besides special tokens.
+_SAMPLE_CHARACTERS = 256
 
 
 class Scored(NamedTuple):
@@ -20,14 +24,15 @@ class Scored(NamedTuple):
 
 
 def _scored(tokens: Sequence[int], logprobs: Sequence[float], tops: Sequence[Any]) -> list[Scored]:
-    return [
-        Scored(token, _finite(logprob), [(other, _finite(value)) for other, value in top])
-        for token, logprob, top in zip(tokens, logprobs, tops or [()] * len(tokens), strict=True)
-    ]
+    return list(map(Scored._make, zip(tokens, logprobs, tops or [()] * len(tokens), strict=True)))
 
 
-def _finite(logprob: float) -> float:
-    return logprob if math.isfinite(logprob) else IMPOSSIBLE
+def _for_json(logprob: float) -> float:
+    if math.isfinite(logprob):
+        return logprob
+    if logprob == -math.inf:
+        return IMPOSSIBLE
+    raise ApiError(500, NOT_FINITE)
 
 
 def new_tokens(part: Update | Completion) -> list[Scored]:
@@ -40,40 +45,64 @@ def prompt_tokens(done: Completion) -> list[Scored]:
 
 
 class Speller:
-    """Names each token by its text, or as `token_id:N` if it has none or is only part of a character."""
+    """Shows a model's tokens as text. What it works out for a token is kept, and shared between replies."""
 
     def __init__(self, llm: LLM) -> None:
         self._tokenizer = llm.tokenizer
-        self._codec = Codec(llm.tokenizer, llm.spec.vocabulary, llm.context)
-        self._text = functools.cache(self._spell)
+        self._vocabulary = None if llm.tokenizer is None else Vocabulary(llm.tokenizer)
+        self.name = functools.cache(self._name)
+        self._byte_list = functools.cache(lambda token: list(self._bytes(token)) or None)
 
-    def decode(self, tokens: list[int]) -> str:
-        """As the engine does it, without special tokens."""
-        return "" if self._tokenizer is None else self._codec.decode(tokens)
+    def _bytes(self, token: int) -> bytes:
+        return self._vocabulary.token_bytes(token) if self._vocabulary else b""
 
-    def _spell(self, token: int) -> str | None:
-        if self._tokenizer is None:
+    def _name(self, token: int) -> str:
+        """The token's text, or `token_id:N` if it has none or holds part of a character."""
+        try:
+            text = self._bytes(token).decode()
+        except UnicodeDecodeError:
+            text = ""
+        return text or f"token_id:{token}"
+
+    def echo(self, prompt: Prompt) -> str:
+        """A prompt's text, with its special tokens. A character that it leaves unfinished is the answer's."""
+        return prompt if isinstance(prompt, str) else self._detokenize(prompt)[0]
+
+    def echo_offsets(self, prompt: Prompt, ids: Sequence[int]) -> list[int]:
+        """Where each of a prompt's `ids` starts in its echo."""
+        if not isinstance(prompt, str):
+            return self._detokenize(prompt)[1]
+        offsets = token_offsets(self._tokenizer, prompt)
+        # The tokens that were put in front, such as BOS, are not in the string.
+        return [0] * (len(ids) - len(offsets)) + offsets
+
+    def _detokenize(self, ids: Sequence[int]) -> tuple[str, list[int]]:
+        if self._vocabulary is None:
+            return "", [0] * len(ids)
+        text = Detokenizer(self._vocabulary, skip_special_tokens=False)
+        offsets = text.extend(ids)
+        return text.whole, offsets
+
+    def detokenizer(self, prompt: Prompt) -> Detokenizer | None:
+        """One that makes the text that the engine makes after `prompt`."""
+        if self._vocabulary is None:
             return None
-        # Decoded twice over, because a SentencePiece token at the start of a text loses its leading space.
-        once, twice = (
-            self._tokenizer.decode([token] * n, clean_up_tokenization_spaces=False) for n in (1, 2)
-        )
-        text = twice[len(once) :]
-        return text if text and "\N{REPLACEMENT CHARACTER}" not in twice else None
-
-    def name(self, token: int) -> str:
-        return self._text(token) or f"token_id:{token}"
+        if isinstance(prompt, str):
+            prompt = self._tokenizer.encode(prompt[:_SAMPLE_CHARACTERS], verbose=False)
+        return Detokenizer(self._vocabulary, prompt)
 
     def for_completion(self, scored: Sequence[Scored]) -> dict[str, list[Any]]:
         """The alternatives include the token itself. Where two share a name, the likelier is shown."""
+        name = self.name
         tops: list[dict[str, float]] = []
         for token, logprob, top in scored:
-            tops.append({})
+            shown: dict[str, float] = {}
             for other, value in (*top, (token, logprob)):
-                tops[-1].setdefault(self.name(other), value)
+                shown.setdefault(name(other), _for_json(value))
+            tops.append(shown)
         return {
-            "tokens": [self.name(s.token) for s in scored],
-            "token_logprobs": [s.logprob for s in scored],
+            "tokens": [name(s.token) for s in scored],
+            "token_logprobs": [_for_json(s.logprob) for s in scored],
             "top_logprobs": tops,
         }
 
@@ -86,19 +115,4 @@ class Speller:
         }
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        text = self._text(token)
-        return {"token": self.name(token), "logprob": logprob, "bytes": text and list(text.encode())}
-
-
-class Cursor:
-    """Finds where each token starts in a text, going on from `start` and the tokens `before` it."""
-
-    def __init__(self, speller: Speller, before: list[int], start: int) -> None:
-        self._text, self._start = Text(speller.decode, before, streamed=True), start
-
-    def offsets(self, tokens: Sequence[int]) -> list[int]:
-        starts = []
-        for token in tokens:
-            starts.append(self._start + len(self._text.whole))
-            self._text.add(token)
-        return starts
+        return {"token": self.name(token), "logprob": _for_json(logprob), "bytes": self._byte_list(token)}
