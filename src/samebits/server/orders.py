@@ -7,10 +7,10 @@ from typing import NamedTuple
 from jinja2 import TemplateError
 
 from samebits import LLM, SamplingParams
-from samebits.prompts import Codec
 from samebits.server.bodies import ChatBody, CompletionBody
 from samebits.server.errors import ApiError, blaming
 from samebits.server.limits import Limits
+from samebits.text import PromptEncoder
 
 # One token can stand for a long run of spaces, so an echo counts at least a token for this many characters.
 ECHO_CHARACTERS = 8
@@ -27,7 +27,7 @@ class Orders:
 
     def __init__(self, llm: LLM, limits: Limits) -> None:
         self._llm, self._limits = llm, limits
-        self._encoder = Codec(llm.tokenizer, llm.spec.vocabulary, llm.context)
+        self._encoder = PromptEncoder(llm.tokenizer, llm.spec.vocabulary, llm.context)
 
     def for_completion(self, body: CompletionBody, params: SamplingParams) -> Order:
         prompts: dict[str, list[int]] = {}
@@ -35,7 +35,7 @@ class Orders:
         for place, prompt in enumerate(body.prompt):
             field = f"prompt[{place}]" if len(body.prompt) > 1 else "prompt"
             with blaming(field):
-                ids = prompts[field] = self._encoder.token_ids(field, prompt, room=min(params.max_tokens, 1))
+                ids = prompts[field] = self._encoder.encode(field, prompt, room=min(params.max_tokens, 1))
             new = min(params.max_tokens, self._llm.context - len(ids))
             echoed = self._characters(prompt) // ECHO_CHARACTERS if body.echo else 0
             tokens += params.n * (max(len(ids), echoed) + new)
