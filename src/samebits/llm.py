@@ -18,7 +18,7 @@ from samebits.numerics import fingerprint
 from samebits.ops.checks import need_choice
 from samebits.ops.launch import pick_device
 from samebits.progress import progress_bar
-from samebits.settings import check_flag, check_size
+from samebits.settings import as_python, check_flag, check_size
 from samebits.text import Conversation, Detokenizer, Prompt, PromptEncoder, Vocabulary
 from samebits.text.dates import check_date
 from samebits.text.prompts import NO_TOKENIZER, conversation_list, prompt_list
@@ -32,6 +32,10 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 PROGRESS_SECONDS = 0.1
 
 
+def _same_tokens(first: Any, second: Any) -> bool:
+    return first is not None and second is not None and first.get_vocab() == second.get_vocab()
+
+
 def _drafting(speculate: Model, model: "Checkpoint") -> Drafting:
     from samebits import checkpoint
 
@@ -41,6 +45,11 @@ def _drafting(speculate: Model, model: "Checkpoint") -> Drafting:
     draft = speculate if isinstance(speculate, checkpoint.Checkpoint) else checkpoint.load(speculate, device)
     if draft.weights.embedding.device != device:
         raise ValueError(f"speculate is a model on {draft.weights.embedding.device}; it must be on {device}")
+    if draft.spec.vocabulary != model.spec.vocabulary and not _same_tokens(draft.tokenizer, model.tokenizer):
+        raise ValueError(
+            f"speculate is a model with a vocabulary of {draft.spec.vocabulary}; it must be "
+            f"{model.spec.vocabulary}, or both models must have the same tokenizer"
+        )
     return Drafting.by_model(model.spec, draft.spec, draft.weights)
 
 
@@ -76,12 +85,11 @@ class LLM:
         # This imports transformers, which a user of the ops alone does not need.
         from samebits import checkpoint
 
-        check_size("max_batch", max_batch)
+        max_batch = check_size("max_batch", max_batch)
         if cache_tokens is not None:
-            check_size("cache_tokens", cache_tokens)
+            cache_tokens = check_size("cache_tokens", cache_tokens)
         need_choice("kv_dtype", kv_dtype, (None, *KV_DTYPES))
-        check_flag("graphs", graphs)
-        check_flag("prefix_cache", prefix_cache)
+        graphs, prefix_cache = check_flag("graphs", graphs), check_flag("prefix_cache", prefix_cache)
         check_date(date)
         if speculate is not False and not isinstance(speculate, str | os.PathLike | checkpoint.Checkpoint):
             raise ValueError(f'speculate is {speculate!r}; it must be False, "auto" or a draft model')
@@ -232,7 +240,7 @@ class LLM:
         ignore_eos: bool = False,
     ) -> list[Beam]:
         """The `width` best continuations by beam search, best first. Other requests wait meanwhile."""
-        check_size("width", width, most=MAX_WIDTH)
+        width, length_penalty = check_size("width", width, most=MAX_WIDTH), as_python(length_penalty)
         if not isinstance(length_penalty, int | float) or not -16 <= length_penalty <= 16:
             raise ValueError(f"length_penalty is {length_penalty!r}; it must be a number from -16 to 16")
         params = SamplingParams(max_tokens=max_tokens, stop_token_ids=stop_token_ids, ignore_eos=ignore_eos)

@@ -10,6 +10,7 @@ from samebits.engine.rows import Rows
 from samebits.engine.transfer import upload
 from samebits.models.decoder import Batch
 from tests.support.engines import save_model
+from tests.support.tokenizers import byte_level
 
 
 def test_a_lookup_copies_from_a_prefill(device):
@@ -27,3 +28,13 @@ def test_bad_drafters_are_named(folder, tmp_path):
         sb.LLM(folder, "cpu", speculate=save_model(tmp_path, vocab_size=300))
     with pytest.raises(ValueError, match="speculate is True"):
         sb.LLM(folder, "cpu", speculate=True)
+
+
+@pytest.mark.parametrize("padding", [-8, 8])
+def test_a_draft_model_may_pad_its_vocabulary_differently(tmp_path, padding):
+    tokenizer = byte_level()
+    for name, size in (("main", len(tokenizer) + 8), ("draft", len(tokenizer) + 8 + padding)):
+        tokenizer.save_pretrained(save_model(tmp_path / name, vocab_size=size))
+    prompt, params = [3, len(tokenizer) + 7, 5], sb.SamplingParams(max_tokens=12, temperature=1, seed=1)
+    plain = sb.LLM(tmp_path / "main", "cpu", speculate=False).generate([prompt], params)
+    assert sb.LLM(tmp_path / "main", "cpu", speculate=tmp_path / "draft").generate([prompt], params) == plain

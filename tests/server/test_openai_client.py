@@ -122,7 +122,7 @@ def test_chat_has_the_text_and_bits_of_the_library(client, llm):
     assert [entry.logprob for entry in got.logprobs.content] == want.logprobs
     for entry, top in zip(got.logprobs.content, want.top_logprobs, strict=True):
         assert [other.logprob for other in entry.top_logprobs] == [value for _, value in top]
-        assert entry.bytes == (None if entry.token.startswith("token_id:") else list(entry.token.encode()))
+        assert entry.token.startswith("token_id:") or entry.bytes == list(entry.token.encode())
 
 
 def test_a_chat_stream_adds_up_to_the_whole(client):

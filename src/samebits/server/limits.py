@@ -15,4 +15,4 @@ class Limits:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            check_size(field.name, getattr(self, field.name))
+            object.__setattr__(self, field.name, check_size(field.name, getattr(self, field.name)))
