@@ -14,7 +14,8 @@ from samebits.ops.attention.op import attention
 from samebits.ops.experts.op import experts
 from samebits.ops.experts.routing import route, topk
 from samebits.ops.linear.op import linear
-from samebits.ops.rows import quantize, rms_norm
+from samebits.ops.norm import rms_norm
+from samebits.ops.quantize import quantize
 from samebits.ops.sample import logprobs, sample
 
 __all__ = [

@@ -12,7 +12,7 @@ from samebits.cpu.linear import epilogue
 from samebits.ops.experts.launches import ExpertsArgs, Options
 from samebits.ops.experts.op import run
 from samebits.ops.experts.rule import Schedule
-from samebits.ops.rows import quantize
+from samebits.ops.quantize import quantize
 
 
 class Layer(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from samebits import formats
 from samebits.bench.timing import copies_for
 from samebits.bench.weights import random_values, random_weights
-from samebits.cpu.rows import spread_scale
+from samebits.cpu.quantize import spread_scale
 from samebits.formats.fp8 import Fp8Loader, PairedFp8Loader
 from samebits.formats.mxfp4 import Bf16Mxfp4Loader
 from samebits.formats.plain import PlainLoader

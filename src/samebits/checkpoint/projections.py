@@ -12,7 +12,7 @@ from samebits.checkpoint.tensors import Tensors
 from samebits.formats import Fp8Weight, Mxfp4Weight, Weight
 from samebits.models.spec import Projection
 from samebits.operands import FP8
-from samebits.ops.rows import quantize
+from samebits.ops.quantize import quantize
 
 # Each way to quantise at load, and the `x_scale` that it gives a projection.
 QUANTIZE_MODES = {"fp8": "token", "fp8-weights": None}

@@ -9,7 +9,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from samebits.checkpoint.names import Names
 from samebits.checkpoint.options import need_option
-from samebits.cpu.rows import GROUP
+from samebits.cpu.quantize import GROUP
 
 BLOCK_COLUMNS = (32, 64, 128)
 FINE_GRAINED_SCALE = "weight_scale_inv"

@@ -18,7 +18,7 @@ from samebits.cpu.layout import (
     sequences,
     slots,
 )
-from samebits.cpu.rows import rms_norm
+from samebits.cpu.norm import rms_norm
 
 
 class _Places(NamedTuple):

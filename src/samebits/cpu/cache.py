@@ -6,7 +6,7 @@ import torch
 
 from samebits.cpu.fixed import untracked, widen
 from samebits.cpu.layout import Slots
-from samebits.cpu.rows import LIMITS, narrow
+from samebits.cpu.quantize import LIMITS, narrow
 
 
 def by_token(scale: object) -> bool:

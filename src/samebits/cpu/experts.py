@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from samebits.cpu import linear, rows
+from samebits.cpu import linear
 from samebits.cpu.fixed import widen
+from samebits.cpu.quantize import quantize_rows
 from samebits.formats import Parts
 
 
@@ -17,7 +18,7 @@ class Projection(NamedTuple):
     bias: torch.Tensor | None = None
 
     def product(self, expert: int, x: torch.Tensor, quantize: str | None) -> torch.Tensor:
-        stored, x_scale = rows.transform(x, None, None, quantize, None)
+        stored, x_scale = quantize_rows(x, quantize)
         key, data, scale = self.weights.expert(expert)
         return linear.product(stored, x_scale, data, scale, key)
 

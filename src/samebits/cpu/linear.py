@@ -3,7 +3,7 @@
 import torch
 
 from samebits.cpu.fixed import compiled, untracked, widen
-from samebits.cpu.rows import spread_scale
+from samebits.cpu.quantize import spread_scale
 from samebits.formats import PLAIN, FormatKey, format_of
 from samebits.operands import Scale, Temperature
 

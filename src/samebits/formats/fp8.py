@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from samebits.cpu.fixed import widen
-from samebits.cpu.rows import spread_scale
+from samebits.cpu.quantize import spread_scale
 from samebits.formats.base import EncodedWeight, Format, Loader, Parts, is_k_major
 from samebits.kernels.conversions import pick_byte
 from samebits.kernels.linear.tiles import add_dot, step_columns

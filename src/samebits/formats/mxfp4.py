@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from samebits.cpu.rows import spread_scale
+from samebits.cpu.quantize import spread_scale
 from samebits.formats.base import EncodedWeight, Format, Loader, Parts
 from samebits.kernels import pdl
 from samebits.kernels.conversions import load_bytes

@@ -13,7 +13,7 @@ from samebits.ops.experts.op import experts
 from samebits.ops.experts.routing import route
 from samebits.ops.linear.heads import project_heads
 from samebits.ops.linear.op import linear
-from samebits.ops.rows import rms_norm
+from samebits.ops.norm import rms_norm
 
 # No kernel of a step writes a weight, a length or the page table, so all of them may load early.
 PDL = "early"

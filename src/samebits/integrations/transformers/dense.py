@@ -9,7 +9,7 @@ from samebits.integrations.transformers.refusals import need_no_gradient
 from samebits.integrations.transformers.stacking import GATE_UP, stacked
 from samebits.operands import Norm
 from samebits.ops.linear.op import linear
-from samebits.ops.rows import rms_norm
+from samebits.ops.norm import rms_norm
 
 
 def norm_of(module: Any) -> Norm:

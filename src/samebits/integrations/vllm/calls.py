@@ -7,7 +7,7 @@ import torch
 
 from samebits.operands import Norm
 from samebits.ops.linear.op import linear
-from samebits.ops.rows import rms_norm
+from samebits.ops.norm import rms_norm
 
 # vLLM writes weights only between steps, and offloading is refused.
 PDL = "early"

@@ -8,7 +8,7 @@ import torch
 
 from samebits.attention_args import AttentionArgs
 from samebits.cpu import attention as reference
-from samebits.cpu.rows import store
+from samebits.cpu.quantize import store
 from samebits.kernels.attention.batch import Batch
 from samebits.operands import BYTES, FLOATS, FP8, HALVES, Rope, Scale
 from samebits.ops import launch

@@ -25,7 +25,7 @@ from samebits.ops.launch import LATENCY_REGISTERS, Launch, Target, allocate, cdi
 from samebits.ops.linear.launches import Options as LinearOptions
 from samebits.ops.linear.launches import flat_strides, problem_of, product_fields
 from samebits.ops.linear.rule import MIN_COLUMNS, Tiling, fit
-from samebits.ops.rows import RowsPlan, plan_rows
+from samebits.ops.norm_quantize import NormQuantizePlan, plan_norm_quantize
 
 
 class ExpertsArgs(NamedTuple):
@@ -67,7 +67,7 @@ class _Product(NamedTuple):
     launch: Launch
     out: Meta
     steps: tuple[int | None, ...]  # from one expert to the next: in the weight, its scales and its bias
-    quantize: RowsPlan | None
+    quantize: NormQuantizePlan | None
 
     def run(self, x: torch.Tensor, operands: Sequence[Any], routes: tuple[Any, ...]) -> torch.Tensor:
         x_scale, out = None, allocate(self.out)
@@ -118,7 +118,7 @@ class _Projection:
         shares_a_scale = isinstance(scale, Meta) and scale.shape.numel() == 1 < weight.shape[0]
         scale = (scale, None) if shares_a_scale else _one_expert(scale)
         one, self.steps = zip(_one_expert(weight), scale, _one_expert(bias), strict=True)
-        self.quantize = plan_rows(x, None, None, (None, quantize, options.pdl)) if quantize else None
+        self.quantize = plan_norm_quantize(x, None, None, (None, quantize, options.pdl)) if quantize else None
         x, x_scale = (self.quantize.out, self.quantize.scales) if self.quantize else (x, None)
         x_scaling = x_scale and ("group" if x_scale.shape[-1] > 1 else "row")
         self.args = LinearArgs(*_linear_args(x, x_scale, one, out))

@@ -22,7 +22,7 @@ from samebits.ops.dispatch import Op
 from samebits.ops.experts.launches import ExpertsArgs, Launches, Options, plan_launches
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, allocate
 from samebits.ops.linear.op import ACTIVATIONS
-from samebits.ops.rows import DYNAMIC_SCALES
+from samebits.ops.norm_quantize import DYNAMIC_SCALES
 from samebits.settings import as_python, check_size
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from samebits.cpu import linear as cpu
-from samebits.cpu.rows import store
+from samebits.cpu.quantize import store
 from samebits.formats import Weight, format_of, parts_of
 from samebits.kernels.linear.config import LinearArgs, TemperatureOptions
 from samebits.kernels.norm import GROUP
@@ -28,7 +28,7 @@ from samebits.ops.checks import (
 from samebits.ops.dispatch import Op
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, allocate, cdiv
 from samebits.ops.linear.launches import Options, flat_strides, plan_launches, problem_of
-from samebits.ops.rows import DYNAMIC_SCALES, RowsPlan, plan_rows
+from samebits.ops.norm_quantize import DYNAMIC_SCALES, NormQuantizePlan, plan_norm_quantize
 
 ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "swiglu_oss")
 
@@ -94,7 +94,7 @@ def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
 class _Plan(NamedTuple):
     out: Meta
     product: Callable[[tuple[Any, ...]], None] | None = None
-    prologue: RowsPlan | None = None  # where x is normalised or quantised apart
+    prologue: NormQuantizePlan | None = None  # where x is normalised or quantised apart
 
 
 def _run_compact(o: Options, args: tuple[Any, ...]) -> None:
@@ -215,6 +215,6 @@ def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
     elif o.eps is None and not quantize:
         return _Plan(out, functools.partial(_run_on_cpu, o))
 
-    rows = plan_rows(m.x, m.norm_weight, m.x_scale, (o.eps, quantize, o.pdl))
+    rows = plan_norm_quantize(m.x, m.norm_weight, m.x_scale, (o.eps, quantize, o.pdl))
     prepared = m._replace(x=rows.out, x_scale=rows.scales or m.x_scale, norm_weight=None)
     return _Plan(out, _plan(prepared, o._replace(eps=None, dynamic=None)).product, rows)

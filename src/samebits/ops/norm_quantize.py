@@ -1,18 +1,21 @@
-"""`rms_norm` and `quantize`."""
+"""The plan that `rms_norm` and `quantize` share: one kernel normalises each row, quantises it, or does both.
+
+`linear` and `experts` use the same plan for an input that they do not prepare in their own kernel.
+"""
 
 import functools
 from typing import Any, NamedTuple
 
 import torch
 
-from samebits.cpu import rows as reference
+from samebits.cpu.norm import rms_norm
+from samebits.cpu.quantize import quantize_rows
 from samebits.kernels.norm import GROUP, LANES, RowsArgs, RowsConfig, rows_kernel
-from samebits.operands import FLOATS, FP8, Norm, Scale, norm_parts
+from samebits.operands import FLOATS, FP8
 from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import (
     Meta,
-    as_scale,
     describe,
     need_choice,
     need_one_scale,
@@ -21,7 +24,6 @@ from samebits.ops.checks import (
     plan_output,
     restore,
 )
-from samebits.ops.dispatch import Op
 from samebits.ops.launch import (
     LATENCY_REGISTERS,
     PDL_MODES,
@@ -35,49 +37,17 @@ from samebits.ops.launch import (
 DYNAMIC_SCALES = ("token", "group")
 
 
-def rms_norm(
-    x: torch.Tensor, norm: Norm, *, out: torch.Tensor | None = None, pdl: str = "safe"
-) -> torch.Tensor:
-    """RMSNorm over the last dimension of x [..., K], in float32 and rounded once. `out` may be x."""
-    if not isinstance(norm, Norm):
-        raise TypeError(f"norm is a {type(norm).__name__}; it must be a samebits.Norm")
-    args, options = (x, norm.weight, None, out), (norm.eps, None, pdl)
-    return _RMS_NORM.call(args, options)[0]
-
-
-def quantize(
-    x: torch.Tensor,
-    scale: Scale | str = "token",
-    *,
-    norm: Norm | None = None,
-    out: torch.Tensor | None = None,
-    pdl: str = "safe",
-) -> tuple[torch.Tensor, Scale]:
-    """x [..., K] as e4m3, after `norm` if given. Returns (stored, scale), with real = stored * scale.
-
-    `scale` is one static number, "token" for float32 scales [..., 1], or "group" for
-    [..., ceil(K / 128)]. Values past the range saturate.
-    """
-    weight, eps = norm_parts(norm)
-    if isinstance(scale, str):
-        need_choice("scale", scale, DYNAMIC_SCALES)
-    mode, static = (scale, None) if isinstance(scale, str) else ("static", as_scale(scale))
-    args, options = (x, weight, static, out), (eps, mode, pdl)
-    stored, found = _QUANTIZE.call(args, options)
-    return stored, found if static is None else static
-
-
 def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
     """`args` are a `RowsArgs`. With options (eps, mode, pdl): normalise if eps, then quantise if mode."""
     return _plan(describe(args), options).run(*args)
 
 
-def plan_rows(x: Meta, weight: Any, scale: Any, options: tuple[Any, ...]) -> "RowsPlan":
+def plan_norm_quantize(x: Meta, weight: Any, scale: Any, options: tuple[Any, ...]) -> "NormQuantizePlan":
     """The plan for an op that normalises or quantises its own input."""
     return _plan((x, weight, scale, None), options)
 
 
-class RowsPlan(NamedTuple):
+class NormQuantizePlan(NamedTuple):
     options: tuple[Any, ...]
     out: Meta
     scales: Meta | None
@@ -96,11 +66,11 @@ class RowsPlan(NamedTuple):
             result, scale = run((x.contiguous(), weight, scale, None), self.options)
         else:
             eps, mode, _ = self.options
-            result, scale = reference.transform(x, weight, eps, mode, scale)
+            result, scale = quantize_rows(x if eps is None else rms_norm(x, weight, eps), mode, scale)
         return out.copy_(result), scale
 
 
-def _run_apart(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
+def run_traceable(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
     """Without a static scale among the results, since an operator may not return its argument."""
     out, scale = _plan(describe(args), options).run(*args)
     return out, scale if args[2] is None else None
@@ -111,10 +81,8 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
     return (x.shape, plan.out), plan.scales and (_scale_shape(x.shape, options[1]), plan.scales)
 
 
-_BRIDGE = Bridge("rows", _run_apart, _results, 2)
-_OPTIONS = ("norm.eps", "scale", "pdl")
-_RMS_NORM = Op("rms_norm", run, _BRIDGE, _OPTIONS, [-1])
-_QUANTIZE = Op("quantize", _run_apart, _BRIDGE, _OPTIONS, [-1])
+BRIDGE = Bridge("rows", run_traceable, _results, 2)
+OPTION_NAMES = ("norm.eps", "scale", "pdl")
 
 
 def _scale_shape(shape: torch.Size, mode: str | None) -> tuple[int, ...]:
@@ -129,7 +97,7 @@ def _scale_layout(x: Meta, mode: str | None) -> Meta | None:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> RowsPlan:
+def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> NormQuantizePlan:
     (x, weight, scale, out), (eps, mode, pdl) = restore(key), options
     need_choice("pdl", pdl, PDL_MODES)
     need_rows("x", x, FLOATS)
@@ -144,10 +112,10 @@ def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> RowsPlan:
     target = launch.target_of(device)
     rows, scales = x.shape[:-1].numel(), _scale_layout(x, mode)
     if target is None or not rows:
-        return RowsPlan(options, out, scales)
+        return NormQuantizePlan(options, out, scales)
     x_stride, out_stride = x.row_stride(leading), out.row_stride(leading)
     if x_stride is None or out_stride is None:
-        return RowsPlan(options, out, scales, uneven=True)
+        return NormQuantizePlan(options, out, scales, uneven=True)
     strides = RowsArgs(
         (x_stride, x.strides[-1]),
         weight and weight.strides,
@@ -163,4 +131,4 @@ def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> RowsPlan:
     registers = min(LATENCY_REGISTERS, 2048 // warps)
     constants = (strides, rows, config)
     kernel = Launch(rows_kernel, grid, constants, device, target, warps=warps, registers=registers)
-    return RowsPlan(options, out, scales, kernel)
+    return NormQuantizePlan(options, out, scales, kernel)

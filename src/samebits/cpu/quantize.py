@@ -1,23 +1,16 @@
-"""RMSNorm and FP8 quantisation."""
+"""Quantisation to 8 bits."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from samebits.cpu.fixed import row_sum, untracked, widen
+from samebits.cpu.fixed import widen
 from samebits.operands import FP8, Scale
 
 GROUP = 128
 E4M3_MAX = 448.0
 LIMITS = {FP8: (-E4M3_MAX, E4M3_MAX), torch.int8: (-128.0, 127.0)}
-
-
-def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    real = widen(x)
-    squares = real * real
-    rms = row_sum(squares).div_(x.shape[-1]).add_(eps).sqrt_()
-    return torch.div(real, rms, out=squares).mul_(untracked(weight)).to(x.dtype)
 
 
 def spread_scale(scale: Scale, like: torch.Tensor, span: int = GROUP) -> torch.Tensor:
@@ -47,11 +40,8 @@ def find_scale(real: torch.Tensor, span: int) -> torch.Tensor:
     return (sizes.unflatten(-1, (-1, span)).amax(-1) / E4M3_MAX).clamp(min=2.0**-126)
 
 
-def transform(
-    x: torch.Tensor, weight: torch.Tensor | None, eps: float | None, mode: str | None, scale: Any
-) -> tuple[torch.Tensor, Any]:
-    if weight is not None and eps is not None:
-        x = rms_norm(x, weight, eps)
+def quantize_rows(x: torch.Tensor, mode: str | None, scale: Any = None) -> tuple[torch.Tensor, Any]:
+    """Return x as e4m3 and its scale, which is given only in mode "static". With no mode, x is unchanged."""
     if mode is None:
         return x, None
     real = widen(x)

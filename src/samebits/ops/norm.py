@@ -1,0 +1,19 @@
+"""`rms_norm`."""
+
+import torch
+
+from samebits.operands import Norm
+from samebits.ops.dispatch import Op
+from samebits.ops.norm_quantize import BRIDGE, OPTION_NAMES, run
+
+_RMS_NORM = Op("rms_norm", run, BRIDGE, OPTION_NAMES, outs=[-1])
+
+
+def rms_norm(
+    x: torch.Tensor, norm: Norm, *, out: torch.Tensor | None = None, pdl: str = "safe"
+) -> torch.Tensor:
+    """RMSNorm over the last dimension of x [..., K], in float32 and rounded once. `out` may be x."""
+    if not isinstance(norm, Norm):
+        raise TypeError(f"norm is a {type(norm).__name__}; it must be a samebits.Norm")
+    args, options = (x, norm.weight, None, out), (norm.eps, None, pdl)
+    return _RMS_NORM.call(args, options)[0]
