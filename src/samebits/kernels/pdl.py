@@ -7,7 +7,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def wait(c: tl.constexpr) -> None:
-    """Block until earlier kernels have finished. Never call it in a loop: Triton hoists loads above it."""
+    """Block until the kernel before this one has finished and its writes are visible.
+
+    That kernel's own wait is what covers the ones before it. Never call this in a loop, since Triton hoists
+    loads above it.
+    """
     if c.pdl:
         gdc_wait()
 
@@ -43,7 +47,7 @@ def prefetch(start: tl.tensor, count: tl.tensor, c: tl.constexpr) -> None:
 
 @triton.jit
 def release_if(now: tl.tensor, c: tl.constexpr) -> None:
-    """`release` with no branch, for a pipelined loop."""
+    """Do `release` if `now` is set. It has no branch, so a pipelined loop can hold it."""
     if c.pdl:
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents; mov.b32 $0, 0; }",

@@ -3,8 +3,8 @@
 A key is a value's order-preserving bits above its inverted position, so the larger key is the larger value
 or, of two equal ones, the earlier. A 16-bit value and its position fit an int32, and all else an int64.
 
-Each lane of a warp sorts its own keys. A round then takes the largest of the 32 at the front, which is one
-instruction for an int32 and two for an int64, and the lane that had it moves up its next. Where a row has
+Each thread of a warp sorts its own keys. A round then takes the largest of the 32 at the front, which is one
+instruction for an int32 and two for an int64, and the thread that had it moves up its next. Where a row has
 several warps, their lists are then merged.
 """
 
@@ -26,7 +26,7 @@ def _mirror(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def order_of(x: tl.tensor) -> tl.tensor:
-    """An int32 that sorts as x does, with -0 equal to +0 and every NaN above infinity."""
+    """Return an int32 that sorts as x does, with -0 equal to +0 and every NaN above infinity."""
     if x.dtype == tl.int32:
         return x
     else:
@@ -62,7 +62,7 @@ def _merge(a: tl.tuple, b: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _sorted_run(keys: tl.tensor) -> tl.tuple:
-    """Keys [warps, 32, n] as n tensors [warps, 32], in descending order."""
+    """Sort keys [warps, 32, n] into n tensors [warps, 32], in descending order."""
     if keys.shape[2] == 1:
         return (tl.reshape(keys, [keys.shape[0], WARP]),)
     else:
@@ -72,7 +72,7 @@ def _sorted_run(keys: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _take_largest(run: tl.tuple) -> tuple[tl.tensor, tl.tuple]:
-    """Each warp's largest key, as [warps, 1], and the runs without it."""
+    """Return each warp's largest key, as [warps, 1], and the runs without it."""
     low = run[0].to(tl.int32)
     if run[0].dtype == tl.int32:
         best_low = tl.max(low, 1, keep_dims=True)
@@ -91,13 +91,13 @@ def _take_largest(run: tl.tuple) -> tuple[tl.tensor, tl.tuple]:
 
 @triton.jit
 def _backwards(lists: tl.constexpr) -> tl.tensor:
-    """Every other list runs from its smallest key to its largest."""
+    """Return 1 for every other list, which runs from its smallest key to its largest."""
     return tl.arange(0, lists) % 2
 
 
 @triton.jit
 def _best_list(found: tl.tensor) -> tl.tensor:
-    """The n largest keys of [lists, n], in order.
+    """Return the n largest keys of [lists, n], in order.
 
     The larger key at each place of two lists that run opposite ways gives their n largest, as a sequence
     that falls and then rises. Bitonic exchanges sort it.
@@ -118,7 +118,10 @@ def _best_list(found: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def best_positions(keys: tl.tensor, k: tl.constexpr, warps: tl.constexpr) -> tl.tensor:
-    """The positions of the k largest keys, best first, padded to a power of 2. Threads hold keys in turn."""
+    """Return the positions of the k largest keys, best first, padded to a power of 2.
+
+    Consecutive keys lie in consecutive threads.
+    """
     n: tl.constexpr = triton.next_power_of_2(k)
     run = _sorted_run(tl.permute(tl.reshape(keys, [keys.shape[0] // (warps * WARP), warps, WARP]), (1, 2, 0)))
     place = tl.arange(0, n)[None, :] ^ _backwards(warps)[:, None] * (n - 1)

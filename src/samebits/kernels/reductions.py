@@ -59,5 +59,5 @@ def largest(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def exponent_base(top: tl.tensor) -> tl.tensor:
-    """What to subtract before exponentiating: the maximum, unless everything is -inf."""
+    """Return what to subtract before exponentiating: the maximum, or 0 if that is -inf."""
     return tl.where(top == float("-inf"), 0.0, top)

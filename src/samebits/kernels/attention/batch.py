@@ -13,7 +13,7 @@ import triton.language as tl
 from samebits.kernels.bits import count_bits
 
 
-class Batch(NamedTuple):
+class BatchSizes(NamedTuple):
     """The sizes that change from call to call."""
 
     tokens: int
@@ -29,23 +29,23 @@ class Batch(NamedTuple):
     slots: int = 0  # states that the scratch has for each query
 
 
-def pack(batch: Batch) -> Batch:
-    """As odd numbers from 3 up. Triton would compile anew for a 1, or for a multiple of 16."""
-    return Batch(*(2 * size + 3 for size in batch))
+def pack(batch: BatchSizes) -> BatchSizes:
+    """Encode the sizes as odd numbers from 3 up, since Triton recompiles for a 1 or a multiple of 16."""
+    return BatchSizes(*(2 * size + 3 for size in batch))
 
 
 @triton.jit
 def unpack(packed: tl.tuple) -> tl.tuple:
     n: tl.tuple = [(size >> 1) - 1 for size in packed]
-    return Batch(n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], n[10])
+    return BatchSizes(n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], n[10])
 
 
 class Owner(NamedTuple):
-    """A sequence. Tokens past the last one count as one more, of length 0."""
+    """The sequence that a token belongs to. Padding tokens belong to one more sequence, of length 0."""
 
     sequence: Any
     first: Any  # its first token
-    tokens: Any
+    tokens: Any  # how many new tokens it has
     length: Any  # -1 stands for any value out of range
 
 
@@ -99,7 +99,7 @@ def _search(
     spare: tl.constexpr,
     stale: tl.constexpr,
 ) -> tl.tensor:
-    """The last i up to `high` for which start_of(i) * weight // rows + i * spare is at most `tile`."""
+    """Return the last i up to `high` with start_of(i) * weight // rows + i * spare <= `tile`."""
     low = tl.full([], 0, tl.int32)
     while low < high:
         step = tl.cdiv(high - low, 32)
@@ -121,7 +121,10 @@ def locate(
     stale: tl.constexpr,
     c: tl.constexpr,
 ) -> tl.tuple:
-    """The owner of a tile, and its first row there. A token is `weight` rows, and a tile is `rows`."""
+    """Return a tile's `Owner`, and the tile's first row within that sequence.
+
+    A token has `weight` rows, and a tile has `rows` of them.
+    """
     if p.q_starts is None:
         tiles: tl.constexpr = triton.cdiv(weight, rows)
         return _owner(p, s, b, tile // tiles, stale, c), tile % tiles * rows
@@ -136,7 +139,7 @@ def locate(
 def owners_of(
     p: tl.tuple, s: tl.tuple, b: tl.tuple, token: tl.tensor, stale: tl.constexpr, c: tl.constexpr
 ) -> tl.tuple:
-    """The owner of each of a vector of tokens."""
+    """Return the `Owner` of each of a vector of tokens."""
     sequence = token
     if p.q_starts is not None:
         sequence, left = token * 0, b.sequences + 1
@@ -151,7 +154,7 @@ def owners_of(
 def draft_words(
     p: tl.tuple, s: tl.tuple, owner: tl.tuple, token: tl.tensor, stale: tl.constexpr, c: tl.constexpr
 ) -> tl.tuple:
-    """A token's row of the draft mask, without the bits past its sequence's drafts."""
+    """Load a token's row of the draft mask, without the bits past its sequence's drafts."""
     drafts = tl.where((token - owner.first < owner.tokens) & (owner.length > 0), owner.tokens, 0)
     words: tl.tuple = ()
     for i in tl.static_range(tl.constexpr(c.mask_words)):
@@ -166,7 +169,7 @@ def draft_words(
 def position_of(
     p: tl.tuple, s: tl.tuple, owner: tl.tuple, token: tl.tensor, stale: tl.constexpr, c: tl.constexpr
 ) -> tl.tensor:
-    """Where plain decoding would have a token. A padding token is below 0."""
+    """Return the position that a token would have in plain decoding. A padding token's is negative."""
     depth = tl.minimum(token - owner.first, owner.tokens - 1)
     if p.draft_mask is not None:
         words = draft_words(p, s, owner, token, stale, c)
@@ -178,7 +181,10 @@ def position_of(
 
 @triton.jit
 def _leader(p: tl.tuple, s: tl.tuple, b: tl.tuple, group: tl.tensor, stale: tl.constexpr) -> tl.tensor:
-    """A group's first sequence. Group 0 is those ahead of the caller's groups, and the last those after."""
+    """Return a group's first sequence.
+
+    Group 0 holds the sequences ahead of the caller's groups, and the last group holds those after them.
+    """
     given = (group > 0) & (group <= b.groups + 1)
     start = tl.load(p.group_starts + (group - 1) * s.group_starts[0], given, 0, volatile=stale)
     return tl.where(group > b.groups + 1, b.sequences + 1, _clamp(start, b.sequences))
@@ -204,7 +210,7 @@ def locate_group(
     weight: tl.constexpr,
     stale: tl.constexpr,
 ) -> tl.tuple:
-    """As `locate`, for tiles of a group's rows: the group, its first token and token count, and the row."""
+    """Return a tile's group, the group's first token, its number of tokens, and the tile's first row."""
     group = _search(p, s, b, _group_token, b.groups + 1, tile, rows, weight, 1, stale)
     first = _group_token(p, s, b, group, stale)
     tokens = _group_token(p, s, b, group + 1, stale) - first
@@ -213,7 +219,7 @@ def locate_group(
 
 @triton.jit
 def prefix_of(p: tl.tuple, s: tl.tuple, b: tl.tuple, group: tl.tensor, stale: tl.constexpr) -> tl.tuple:
-    """A group's first sequence, the keys that may be read from it for all, and if that is out of range."""
+    """Return a group's first sequence, its prefix's length, and whether that length is out of range."""
     leader = _leader(p, s, b, group, stale)
     at = p.prefix_lens + (group - 1) * s.prefix_lens[0]
     prefix = tl.load(at, (group > 0) & (group <= b.groups), 0, volatile=stale)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 @dataclass(frozen=True)
 class CacheConfig:
-    """The shape of a cache, and how new tokens are turned on their way into it."""
+    """The shape of a cache, and the RoPE and norms that new tokens get on their way into it."""
 
     kv_heads: int
     d: int
@@ -18,8 +18,8 @@ class CacheConfig:
     latent: bool  # a value is its key's first columns
     k_by_token: bool  # there is a scale for each token and head
     v_by_token: bool
-    mask_words: int
-    rotary: int  # 0 for no RoPE
+    mask_words: int  # the 32-bit words in a row of the draft mask
+    rotary: int  # the number of columns that RoPE rotates, or 0
     rope_start: int
     neox: bool
     q_eps: float | None
@@ -59,7 +59,7 @@ def place_of(
     stale: tl.constexpr,
     c: tl.constexpr,
 ) -> tl.tuple:
-    """The pages are -1 where not `wanted`."""
+    """Look up the `Place` of a sequence's positions. Its pages are -1 where they are not `wanted`."""
     row = sequence.to(tl.int64)
     if p.page_table is None:
         page = tl.where(wanted, sequence, -1)
@@ -90,7 +90,7 @@ def slot(
     head: tl.tensor,
     c: tl.constexpr,
 ) -> tl.tensor:
-    """Where one head of the key, value or scale at `position` begins."""
+    """Return the address at which one head of the key, value or scale at `position` begins."""
     within = position % c.page_size if c.page_size else position
     start = cache + tl.cast(head, tl.int64) * strides[2] + page.to(tl.int64) * strides[0]
     return start + tl.cast(within, tl.int64) * strides[1]
@@ -98,7 +98,7 @@ def slot(
 
 @triton.jit
 def head_start(x: tl.tensor, strides: tl.tuple, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Where a head begins in a tensor [T, heads, width]."""
+    """Return the address at which a head begins in a tensor [T, heads, width]."""
     return x + token.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
 
 
@@ -122,7 +122,7 @@ def load_heads(
     least: tl.constexpr = 1,
     transposed: tl.constexpr = False,
 ) -> tl.tensor:
-    """[R, width] from each row's start, padded to a power of two of at `least`, and zero where not `live`."""
+    """Load [R, width], padded to a power of two and to at least `least`. Rows not `live` are zero."""
     pointers, mask = head_tile(starts, stride, live, width, max(triton.next_power_of_2(width), least))
     if transposed:
         pointers, mask = pointers.T, mask.T

@@ -16,8 +16,8 @@ import triton.language as tl
 
 from samebits.attention_args import AttentionArgs
 from samebits.kernels import pdl
-from samebits.kernels.attention.append import load_turning, load_unturned, store_new, turn
-from samebits.kernels.attention.batch import Batch, unpack
+from samebits.kernels.attention.append import apply_rope, load_rope_terms, load_unrotated, store_new
+from samebits.kernels.attention.batch import BatchSizes, unpack
 from samebits.kernels.attention.cache import CacheConfig, head_start, load_heads
 from samebits.kernels.attention.key_lanes import TILE, begins_lane, ends_lane, in_lane, plan_walk, visits
 from samebits.kernels.attention.key_tiles import (
@@ -28,9 +28,9 @@ from samebits.kernels.attention.key_tiles import (
     look_ahead,
     prefetch_tile,
 )
-from samebits.kernels.attention.merge import finish, load_ending, load_state, state_at, store_state
+from samebits.kernels.attention.merge import finish, load_epilogue, load_state, state_at, store_state
 from samebits.kernels.attention.query_tiles import query_tile
-from samebits.kernels.attention.softmax_state import LOG2_E, LOWEST, empty, fold, in_parts
+from samebits.kernels.attention.softmax_state import LOG2_E, LOWEST, SoftmaxState, empty, fold, in_parts
 from samebits.kernels.conversions import read_scale, widen
 from samebits.kernels.dots import settled
 from samebits.kernels.reductions import larger, largest, unit_sum
@@ -41,7 +41,7 @@ NEW_ROWS = tl.constexpr(8)
 
 @dataclass(frozen=True)
 class AttentionConfig(CacheConfig):
-    group: int
+    group: int  # query heads for each KV head
     lanes: int
     scale: float
     softcap: float | None
@@ -49,29 +49,30 @@ class AttentionConfig(CacheConfig):
     window: int | None
     chunk: int | None
 
-    parts: int  # of a head: 2 for an 8-bit cache, or 1
+    parts: int  # a head is taken whole (1), or in an 8-bit cache as its even and its odd columns (2)
     paired: bool  # an 8-bit cache can be loaded 16 bits at a time
     reads_once: bool  # a latent key is loaded as its value and the rest
-    k_step: int  # from one key of a page to the next, as a constant that the loads can carry
+    k_step: int  # the stride from one key of a page to the next, as a constant that the loads can carry
     v_step: int
     run: int  # keys in a row that are sure to share a page, at most a tile; 1 if they are gathered
     adjacent: int  # keys in a row with no gap between them
 
-    scope: str
+    scope: str  # "token", "sequence" or "group": see `query_tiles`
     shares: bool  # there is a pass of scope "group"
-    appends: bool
-    resumes: bool  # from the states of an earlier pass
-    stores: bool  # its lanes' states, or else it folds them and finishes
-    one_lane: bool  # a block has just one, so it loads and stores its state outside the loop
+    appends: bool  # this pass first stores the new tokens in the cache
+    resumes: bool  # this pass starts from the states that an earlier one stored
+    stores: bool  # this pass stores its lanes' states, where otherwise it folds them and writes the output
+    one_lane: bool  # a block has just one lane, so it loads and stores its state outside the loop
     block_m: int
     threads: int
     keys_as_rows: bool  # transpose the dots, putting the few queries on the side that can be 8 wide
-    prefetch: bool  # its first tile, ahead of the PDL wait
+    prefetch: bool  # a block asks L2 for its first tile, ahead of the PDL wait
     early: bool  # all but q and the new tokens may be loaded ahead of the PDL wait
 
 
 @triton.jit
 def _plan(p: tl.tuple, s: tl.tuple, b: tl.tuple, stale: tl.constexpr, c: tl.constexpr) -> tl.tuple:
+    """Return this block's `QueryRows`, `Reader`, `Owner` and `Walk`."""
     rows, reader, owner = query_tile(p, s, b, stale, c)
     first, last = reader.low // TILE, tl.where(reader.low < reader.high, tl.cdiv(reader.high, TILE), 0)
     if c.resumes and not c.stores:
@@ -104,14 +105,14 @@ def _append(
 
 @triton.jit
 def _power_below(peak: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The power of two that brings values up to `peak` to the top of FP16's range, and its reciprocal."""
+    """Return the power of two that scales `peak` to the top of FP16's range, and its reciprocal."""
     exponent = tl.maximum(peak.to(tl.int32, bitcast=True) >> 23 & 255, 127 - 60) - 13
     return (254 - exponent << 23).to(tl.float32, bitcast=True), (exponent << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _query_parts(p: tl.tuple, pieces: tl.tuple, factor: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    """The queries as the keys' parts need them, and each row's factor from its dots to its scores."""
+    """Return the queries, split and typed as the keys are, and each row's factor from dots to scores."""
     if c.parts == 2 and pieces[0].dtype == tl.bfloat16:
         peak = tl.max(tl.abs(pieces[0].to(tl.float32)), 1)
         if len(pieces) == 2:
@@ -128,7 +129,7 @@ def _query_parts(p: tl.tuple, pieces: tl.tuple, factor: tl.tensor, c: tl.constex
 
 @triton.jit
 def _score_factor(p: tl.tuple, s: tl.tuple, rows: tl.tuple, c: tl.constexpr) -> tl.tensor:
-    """What takes a dot to a base-2 score, or under a soft cap to the argument of its tanh."""
+    """Return the factor from a dot to a base-2 score, or under a soft cap to the argument of tanh."""
     factor = tl.full([c.block_m], c.scale * LOG2_E if c.softcap is None else c.scale / c.softcap, tl.float32)
     if p.q_scale is not None:
         factor *= read_scale(
@@ -169,14 +170,14 @@ def _scores(q: tl.tuple, factor: tl.tensor, keys: tl.tuple, k_scale: tl.tensor, 
 
 
 @triton.jit
-def _take_in(
+def _update_state(
     state: tl.tuple, scores: tl.tensor, values: tl.tuple, v_scale: tl.tensor, c: tl.constexpr
 ) -> tl.tuple:
-    """A lane's state after one more tile of keys."""
-    top = larger(larger(state[0], LOWEST), largest(scores, 1))
-    weights = tl.exp2(scores - top[:, None])
-    kept = tl.exp2(state[0] - top)
-    mass = tl.fma(state[1], kept, unit_sum(weights))
+    """Return a lane's state after one more tile of keys."""
+    row_max = larger(larger(state.row_max, LOWEST), largest(scores, 1))
+    weights = tl.exp2(scores - row_max[:, None])
+    kept = tl.exp2(state.row_max - row_max)
+    row_sum = tl.fma(state.row_sum, kept, unit_sum(weights))
     if c.v_by_token:
         # The scales go into the FP16 weights, so the dot is done in units of the largest that a row sees.
         scales = tl.where(scores == float("-inf"), 0.0, v_scale[None, :])
@@ -184,27 +185,27 @@ def _take_in(
         weights, kept = weights * scales * up[:, None], kept * up
     acc: tl.tuple = ()
     for i in tl.static_range(len(values)):
-        acc += (_dot(weights.to(values[i].dtype), values[i], state[2][i] * kept[:, None], c),)
-    return top, mass, [x * down[:, None] if c.v_by_token else settled(x) for x in acc]
+        acc += (_dot(weights.to(values[i].dtype), values[i], state.acc[i] * kept[:, None], c),)
+    return SoftmaxState(row_max, row_sum, [x * down[:, None] if c.v_by_token else settled(x) for x in acc])
 
 
 @triton.jit
 def _resume(at: tl.tensor, rows: tl.tuple, lane: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    """A lane's stored state, but empty in the rows for which no earlier pass stored one."""
+    """Load a lane's stored state. It is empty in the rows for which no earlier pass stored one."""
     stored = in_lane(lane, rows.done_low, rows.done_high, c)
-    top, mass, acc = load_state(at, rows.live, c)
-    parts = [tl.where(stored[:, None], x, 0.0) for x in in_parts(acc[0], c.parts)]
-    return tl.where(stored, top, LOWEST), tl.where(stored, mass, 0.0), parts
+    state = load_state(at, rows.live, c)
+    parts = [tl.where(stored[:, None], x, 0.0) for x in in_parts(state.acc[0], c.parts)]
+    return SoftmaxState(tl.where(stored, state.row_max, LOWEST), tl.where(stored, state.row_sum, 0.0), parts)
 
 
 @triton.jit
-def _marked(state: tl.tuple, broken: tl.tensor) -> tl.tuple:
-    """A lane's last state, with a mass of NaN if one of its keys was missing."""
-    return state[0], state[1] + tl.where(broken, float("nan"), 0.0), state[2]
+def _flag_broken(state: tl.tuple, broken: tl.tensor) -> tl.tuple:
+    """Return the state with a denominator of NaN if a key's page or beam was out of range."""
+    return SoftmaxState(state.row_max, state.row_sum + tl.where(broken, float("nan"), 0.0), state.acc)
 
 
 @triton.jit
-def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
+def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: BatchSizes, c: tl.constexpr) -> None:
     b = unpack(sizes)
     # The first of several passes is an ordinary launch, so later ones have only its states to wait for.
     early: tl.constexpr = c.early or c.resumes
@@ -218,7 +219,7 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
     rows, reader, owner, walk = _plan(p, s, b, False, c)
     ahead = look_ahead(p, s, b, reader, walk, 0, c)
     least: tl.constexpr = MIN_PART * c.parts
-    turning = load_turning(p, s, rows.position, rows.live, p.q_weight, s.q_weight, least, c)
+    rope_terms = load_rope_terms(p, s, rows.position, rows.live, p.q_weight, s.q_weight, least, c)
     if early:
         if c.prefetch:
             prefetch_tile(p, s, b, reader, walk, False, c)
@@ -231,7 +232,7 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
         rest = load_heads(starts + c.dv * s.q[2], s.q[2], rows.live, c.d - c.dv, least)
         pieces = (load_heads(starts, s.q[2], rows.live, c.dv, least), rest)
     else:
-        pieces = load_unturned(starts, s.q[2], rows.live, least, c)
+        pieces = load_unrotated(starts, s.q[2], rows.live, least, c)
     factor = _score_factor(p, s, rows, c)
     if c.appends:
         if not reader.idle:
@@ -240,7 +241,9 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
         if c.resumes:
             pdl.wait(c)
         return
-    q, factor = _query_parts(p, pieces if c.reads_once else (turn(pieces, turning, c.q_eps, c),), factor, c)
+    q, factor = _query_parts(
+        p, pieces if c.reads_once else (apply_rope(pieces, rope_terms, c.q_eps, c),), factor, c
+    )
 
     state = empty(c.block_m, max(triton.next_power_of_2(c.dv), least), c.parts)
     total, broken = state, reader.broken
@@ -273,20 +276,22 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexp
             if c.window is not None or c.chunk is not None:
                 seen &= key >= rows.low[:, None]
             scores = tl.where(seen, scores, float("-inf"))
-        state = _take_in(state, scores, values, v_scale, c)
+        state = _update_state(state, scores, values, v_scale, c)
         if not c.one_lane:
             if ends_lane(walk, tile, c):
                 if c.stores:
-                    store_state(at, _marked(state, broken), rows.live, c)
+                    store_state(at, _flag_broken(state, broken), rows.live, c)
                 else:
-                    total = fold(total, _marked(state, broken))
-                # With top at -inf, the next tile multiplies the old mass and acc by zero.
-                state = (tl.full([c.block_m], float("-inf"), tl.float32), state[1], state[2])
+                    total = fold(total, _flag_broken(state, broken))
+                # With row_max at -inf, the next tile multiplies the old row_sum and acc by zero.
+                state = SoftmaxState(
+                    tl.full([c.block_m], float("-inf"), tl.float32), state.row_sum, state.acc
+                )
     if c.one_lane:
         if c.resumes:
             # An earlier pass stores an empty state here if other rows of its tile have keys in the lane.
             pdl.wait(c)
-        store_state(home, _marked(state, broken), rows.live, c)
+        store_state(home, _flag_broken(state, broken), rows.live, c)
     elif not c.stores:
-        ending = load_ending(p, s, rows.head, rows.live, c)
-        finish(p, s, total, ending, rows.token, rows.head, rows.live, rows.broken, c)
+        epilogue = load_epilogue(p, s, rows.head, rows.live, c)
+        finish(p, s, total, epilogue, rows.token, rows.head, rows.live, rows.broken, c)

@@ -1,7 +1,8 @@
 """The order in which attention takes its keys.
 
-Keys come in tiles of 64 at fixed positions, and tile t belongs to lane t % lanes. A lane takes its tiles from
-the last to the first. So lanes have equal work at any length, and a query never has more states than lanes.
+A lane is one running softmax over a fixed share of a query's keys, like a split in flash-decoding. Keys come
+in tiles of 64 at fixed positions, and tile t belongs to lane t % lanes. A lane takes its tiles from the last
+to the first. So lanes have equal work at any length, and a query never has more states than lanes.
 """
 
 from typing import Any, NamedTuple
@@ -13,20 +14,23 @@ TILE = tl.constexpr(64)
 
 
 class Walk(NamedTuple):
-    """A block's way through the tiles from `first` up to `last`: every `splits`th lane, each to its end."""
+    """The order in which a block takes the tiles from `first` up to `last`.
+
+    It has every `splits`th lane from `split` on, and finishes one lane before it starts the next.
+    """
 
     first: Any
     last: Any
     split: Any
     splits: Any
     longer: Any  # how many of its lanes have one tile more than the others
-    steps: Any
-    shift: Any  # it begins this many steps after the lane of `first`, and comes round
+    steps: Any  # how many tiles it takes in all
+    shift: Any  # it begins this many steps after the lane of `first`, and wraps around
 
 
 @triton.jit
 def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """a // b for a from 0 to 2^20, in a sixth of the instructions."""
+    """Compute a // b for a from 0 to 2^20, in a sixth of the instructions."""
     return ((tl.cast(a, tl.float32) + 0.5) / tl.cast(b, tl.float32)).to(tl.int32)
 
 

@@ -17,6 +17,7 @@ from samebits.kernels.reductions import pick
 
 # The narrowest part that a dot takes.
 MIN_PART = tl.constexpr(16)
+# The pages of this many tiles are looked up at once.
 STEPS = tl.constexpr(32)
 
 
@@ -31,7 +32,10 @@ def _wanted(reader: tl.tuple, key: tl.tensor, run: tl.constexpr, c: tl.constexpr
 
 @triton.jit
 def _usable(p: tl.tuple, b: tl.tuple, place: tl.tuple, wanted: tl.tensor) -> tl.tuple:
-    """Page 0 stands in for any out of range, which spares the loads a mask. Says if a wanted one was."""
+    """Return the key's page, the value's page, and whether a wanted page is out of range.
+
+    Page 0 stands in for such a page, which spares the loads a mask.
+    """
     found = exists(p, b, place)
     page, v_page = tl.where(found, place.page, 0).to(tl.int32), tl.where(found, place.v_page, 0).to(tl.int32)
     return page, v_page, wanted & ~found
@@ -41,7 +45,7 @@ def _usable(p: tl.tuple, b: tl.tuple, place: tl.tuple, wanted: tl.tensor) -> tl.
 def look_ahead(
     p: tl.tuple, s: tl.tuple, b: tl.tuple, reader: tl.tuple, walk: tl.tuple, step: tl.tensor, c: tl.constexpr
 ) -> tl.tuple:
-    """For the next STEPS steps: their tiles, each run's pages, and whether a page is missing.
+    """Return the next STEPS steps' tiles, each run's K pages and V pages, and whether a page is missing.
 
     A lookup in every step would wait behind the loads in flight. These stay in registers, a step to a thread.
     """
@@ -59,7 +63,7 @@ def look_ahead(
 
 @triton.jit
 def _once(values: tl.tensor) -> tl.tensor:
-    """The values, found by one thread each. Triton would find them again in every thread of a load."""
+    """Make one thread compute each value. Otherwise Triton recomputes them in every thread of a load."""
     return tl.gather(values, tl.arange(0, TILE), 0)
 
 
@@ -67,7 +71,7 @@ def _once(values: tl.tensor) -> tl.tensor:
 def _gather(
     p: tl.tuple, s: tl.tuple, b: tl.tuple, reader: tl.tuple, key: tl.tensor, c: tl.constexpr
 ) -> tl.tuple:
-    """Where each key is, along a draft's path or through a beam's indices, and whether one is missing."""
+    """Return each key's `Place`, by a draft's path or a beam's indices, and whether a key is missing."""
     sequence, position, wanted = reader.sequence, key, _wanted(reader, key, 1, c)
     valid = wanted
     if c.scope == "token":
@@ -93,9 +97,9 @@ def _gather(
 def find_tile(
     p: tl.tuple, s: tl.tuple, b: tl.tuple, reader: tl.tuple, ahead: tl.tuple, step: tl.tensor, c: tl.constexpr
 ) -> tl.tuple:
-    """A step's tile, the `Place` of each of its runs, and whether a key that should be read is missing.
+    """Return a step's tile, the `Place` of each of its runs, and whether a wanted key is missing.
 
-    Places hold scalars, but a gathered tile has one of vectors.
+    A run's place holds scalars. A gathered tile has a single place, which holds vectors.
     """
     tiles, pages, v_pages, missing = ahead
     now = tl.arange(0, STEPS) == step % STEPS.value
@@ -114,7 +118,7 @@ def find_tile(
 
 @triton.jit
 def _by_key(values: tl.tuple, c: tl.constexpr) -> tl.tensor:
-    """[TILE] from a value for each run."""
+    """Expand one value for each run to one for each key of the tile."""
     spread = tl.broadcast_to(values[0], [TILE])
     for run in tl.static_range(1, len(values)):
         spread = tl.where(tl.arange(0, TILE) // c.run == run, values[run], spread)
@@ -153,7 +157,7 @@ def _load_parts(
     transposed: tl.constexpr,
     c: tl.constexpr,
 ) -> tl.tuple:
-    """Each part is [TILE, columns]. One that its dot transposes is loaded so, and goes straight there."""
+    """Load a tile's parts, each [TILE, columns]. A part that its dot transposes is loaded transposed."""
     dtype: tl.constexpr = starts.dtype.element_ty
     if c.parts == 1:
         parts: tl.tuple = (load_heads(starts, stride, live, width, MIN_PART, transposed),)
@@ -178,7 +182,10 @@ def load_tile(
     tile: tl.tensor,
     c: tl.constexpr,
 ) -> tl.tuple:
-    """Keys, values, and any scales by token (else 0). All are zero where there is nothing to read."""
+    """Load a tile's keys, values, K scales and V scales, all of which are zero where nothing is read.
+
+    Only scales for each token are loaded here. A 0 stands in for any other kind.
+    """
     live = _wanted(reader, tile * TILE + tl.arange(0, TILE), 1, c)
     starts = _starts(p.k_cache, s.k_cache, c.k_step, places, False, reader.head, c)
     if c.reads_once:
@@ -212,7 +219,7 @@ def prefetch_tile(
 ) -> None:
     """Ask L2 for a walk's first tile, in pieces of keys that lie side by side."""
     pieces: tl.constexpr = TILE // c.adjacent
-    # A warp issues its lanes' requests one by one, so they are dealt out evenly, and never twice.
+    # A warp issues its threads' requests one by one, so they are dealt out evenly, and never twice.
     spacing: tl.constexpr = max(c.threads // (2 * pieces), 1)
     thread = tl.arange(0, 2 * pieces * spacing)
     request = thread // spacing

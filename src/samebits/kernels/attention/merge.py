@@ -8,22 +8,22 @@ import triton.language as tl
 
 from samebits.attention_args import AttentionArgs
 from samebits.kernels import pdl
-from samebits.kernels.attention.batch import Batch, locate, position_of, unpack
+from samebits.kernels.attention.batch import BatchSizes, locate, position_of, unpack
 from samebits.kernels.attention.cache import head_start, head_tile, load_heads, store_heads
 from samebits.kernels.attention.key_lanes import TILE, in_lane
 from samebits.kernels.attention.query_tiles import visible
-from samebits.kernels.attention.softmax_state import LN_2, LOG2_E, empty, fold, mean, whole
+from samebits.kernels.attention.softmax_state import LN_2, LOG2_E, SoftmaxState, empty, fold, mean, whole
 from samebits.kernels.conversions import narrow, read_scale, unscale
 
-# A stored state is its acc, then top and mass, padded to 16 bytes.
+# A stored state is its acc, then row_max and row_sum, padded to 16 bytes.
 STATE_EXTRA = tl.constexpr(4)
-# The bits of a top of -inf and a mass of 0.
+# The bits of a row_max of -inf and a row_sum of 0.
 NO_KEYS = tl.constexpr(0xFF800000)
 
 
 @dataclass(frozen=True)
 class FoldConfig:
-    """For `merge_kernel`. All but the last three are as in the `AttentionConfig` whose states it folds."""
+    """The config of `merge_kernel`. All but the last three fields are copied from `AttentionConfig`."""
 
     kv_heads: int
     group: int
@@ -45,19 +45,19 @@ class FoldConfig:
 def state_at(
     p: tl.tuple, b: tl.tuple, kv_head: tl.tensor, lane: tl.tensor, row: tl.tensor, c: tl.constexpr
 ) -> tl.tensor:
-    """In the scratch, [Hkv, slots, T x group, Dv + STATE_EXTRA], where a tile's rows are evenly spaced."""
+    """Return a state's address in the scratch, which is [Hkv, slots, T x group, Dv + STATE_EXTRA]."""
     return p.states + ((kv_head * b.slots + lane) * b.tokens * c.group + row) * (c.dv + STATE_EXTRA)
 
 
 @triton.jit
 def store_state(at: tl.tensor, state: tl.tuple, live: tl.tensor, c: tl.constexpr) -> None:
-    """Marked to stay in L2 while the keys stream past."""
-    pointers, mask = head_tile(at, 1, live, c.dv, state[2][0].shape[1] * len(state[2]))
-    tl.store(pointers, whole(state[2]), mask, eviction_policy="evict_last")
-    top, mass = state[0].to(tl.uint32, bitcast=True), state[1].to(tl.uint32, bitcast=True)
+    """Store a lane's state, marked to stay in L2 while the keys stream past."""
+    pointers, mask = head_tile(at, 1, live, c.dv, state.acc[0].shape[1] * len(state.acc))
+    tl.store(pointers, whole(state.acc), mask, eviction_policy="evict_last")
+    row_max, row_sum = state.row_max.to(tl.uint32, bitcast=True), state.row_sum.to(tl.uint32, bitcast=True)
     tl.store(
         (at + c.dv).to(tl.pointer_type(tl.uint64)),
-        top.to(tl.uint64) | mass.to(tl.uint64) << 32,
+        row_max.to(tl.uint64) | row_sum.to(tl.uint64) << 32,
         live,
         eviction_policy="evict_last",
     )
@@ -66,14 +66,14 @@ def store_state(at: tl.tensor, state: tl.tuple, live: tl.tensor, c: tl.constexpr
 @triton.jit
 def load_state(at: tl.tensor, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
     both = tl.load((at + c.dv).to(tl.pointer_type(tl.uint64)), live, NO_KEYS)
-    top = both.to(tl.uint32).to(tl.float32, bitcast=True)
-    mass = (both >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
-    return top, mass, (load_heads(at, 1, live, c.dv, 16 * c.parts),)
+    row_max = both.to(tl.uint32).to(tl.float32, bitcast=True)
+    row_sum = (both >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
+    return SoftmaxState(row_max, row_sum, (load_heads(at, 1, live, c.dv, 16 * c.parts),))
 
 
 @triton.jit
-def load_ending(p: tl.tuple, s: tl.tuple, head: tl.tensor, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    """What `finish` needs: the sink, V's scale and the output's, or 1 for those not in use."""
+def load_epilogue(p: tl.tuple, s: tl.tuple, head: tl.tensor, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """Load the sink, V's scale and the output's scale for `finish`. Each is 1 if it is not in use."""
     sink, v_scale, out_scale = 1.0, 1.0, 1.0
     if p.sinks is not None:
         sink = tl.load(p.sinks + head * s.sinks[0], live, 0.0).to(tl.float32)
@@ -89,7 +89,7 @@ def finish(
     p: tl.tuple,
     s: tl.tuple,
     state: tl.tuple,
-    ending: tl.tuple,
+    epilogue: tl.tuple,
     token: tl.tensor,
     head: tl.tensor,
     live: tl.tensor,
@@ -97,20 +97,20 @@ def finish(
     c: tl.constexpr,
 ) -> None:
     """Write the output and lse of a state that has all its keys."""
-    sink, v_scale, out_scale = ending
+    sink, v_scale, out_scale = epilogue
     if p.sinks is not None:
-        state = fold(
-            state, (sink * LOG2_E, tl.full(sink.shape, 1.0, tl.float32), [tl.zeros_like(x) for x in state[2]])
-        )
-    mass = state[1] + tl.where(broken, float("nan"), 0.0)
-    out = mean((state[0], mass, state[2]), v_scale)
+        # The sink is one more key, whose value is zero.
+        score, one = sink * LOG2_E, tl.full(sink.shape, 1.0, tl.float32)
+        state = fold(state, SoftmaxState(score, one, [tl.zeros_like(x) for x in state.acc]))
+    row_sum = state.row_sum + tl.where(broken, float("nan"), 0.0)
+    out = mean(SoftmaxState(state.row_max, row_sum, state.acc), v_scale)
     if p.out_scale is not None:
         out = unscale(out, out_scale[:, None])
     store_heads(
         head_start(p.out, s.out, token, head), s.out[2], narrow(out, p.out.dtype.element_ty), live, c.dv
     )
     if p.lse is not None:
-        lse = (state[0] + tl.log2(mass)) * LN_2
+        lse = (state.row_max + tl.log2(row_sum)) * LN_2
         tl.store(p.lse + token.to(tl.int64) * (c.kv_heads * c.group) + head, lse, live)
 
 
@@ -142,7 +142,7 @@ def _first_state(p: tl.tuple, b: tl.tuple, query: tl.tuple, head: tl.tensor, c: 
 
 @triton.jit
 def _load_lane(at: tl.tensor, query: tl.tuple, lane: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    """A lane's stored state, or an empty one if the query has no key there."""
+    """Load a lane's stored state, or return an empty one if the query has no key there."""
     if c.window is None and c.chunk is None:
         stored = lane < tl.cdiv(query.high, TILE)
     else:
@@ -151,7 +151,7 @@ def _load_lane(at: tl.tensor, query: tl.tuple, lane: tl.tensor, c: tl.constexpr)
 
 
 @triton.jit
-def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -> None:
+def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: BatchSizes, c: tl.constexpr) -> None:
     """Fold the lanes of one token and `block_m` heads in order, of which there are at most `slots`.
 
     Unless the inputs are `settled`, what is read ahead of the PDL wait is only a guess at which states to
@@ -165,19 +165,21 @@ def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -
     guess = _find_query(p, s, b, index, not c.settled, c)
     at, step = _first_state(p, b, guess, head, c), b.tokens * c.group * (c.dv + STATE_EXTRA)
     if c.settled:
-        query, ending = guess, load_ending(p, s, head, head < heads, c)
+        query, epilogue = guess, load_epilogue(p, s, head, head < heads, c)
     pdl.wait(c)
     states: tl.tuple = ()
     for lane in tl.static_range(tl.constexpr(c.slots)):
         states += (_load_lane(at, guess, lane, c),)
         at += step
     if not c.settled:
-        ending, query = load_ending(p, s, head, head < heads, c), _find_query(p, s, b, index, False, c)
+        epilogue, query = load_epilogue(p, s, head, head < heads, c), _find_query(p, s, b, index, False, c)
     token, live = query.token + head * 0, (head < heads) & query.exists
     total = empty(c.block_m, max(triton.next_power_of_2(c.dv), 16 * c.parts))
     for lane in tl.static_range(len(states)):
-        total = fold(total, states[lane])
-    finish(p, s, total, ending, token, head, live, query.broken, c)
+        # Triton 3.6 drops the field names of a tuple that is appended to another.
+        row_max, row_sum, acc = states[lane]
+        total = fold(total, SoftmaxState(row_max, row_sum, acc))
+    finish(p, s, total, epilogue, token, head, live, query.broken, c)
     if not c.settled:
         if (query.token != guess.token) | (query.low != guess.low) | (query.high != guess.high):
             again = empty(c.block_m, max(triton.next_power_of_2(c.dv), 16 * c.parts))
@@ -187,7 +189,7 @@ def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: Batch, c: tl.constexpr) -
                 )
             # Other threads may have stored these elements the first time.
             tl.debug_barrier()
-            finish(p, s, again, ending, token, head, live, query.broken, c)
+            finish(p, s, again, epilogue, token, head, live, query.broken, c)
 
 
 class MergeArgs(NamedTuple):
@@ -232,7 +234,7 @@ def merge_states_kernel(p: MergeArgs, s: tl.tuple, rows: tl.int32, count: tl.int
             lse = tl.load(lse_at, live, 0.0).to(tl.float32)
             out = load_heads(out_at, s.outs[i][3], live, c.d).to(tl.float32)
             out = tl.where(lse[:, None] == float("-inf"), 0.0, out)
-            total = fold(total, (lse, tl.full(lse.shape, 1.0, tl.float32), (out,)), c.to_base_2)
+            total = fold(total, SoftmaxState(lse, tl.full(lse.shape, 1.0, tl.float32), (out,)), c.to_base_2)
             out_at, lse_at = out_at + s.outs[i][0], lse_at + s.lses[i][0]
     store_heads(
         head_start(p.out, s.out, token, head),
@@ -241,4 +243,4 @@ def merge_states_kernel(p: MergeArgs, s: tl.tuple, rows: tl.int32, count: tl.int
         live,
         c.d,
     )
-    tl.store(p.lse + row, tl.fma(tl.log2(total[1]), 1.0 / c.to_base_2, total[0]), live)
+    tl.store(p.lse + row, tl.fma(tl.log2(total.row_sum), 1.0 / c.to_base_2, total.row_max), live)

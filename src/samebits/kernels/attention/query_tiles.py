@@ -27,18 +27,18 @@ from samebits.kernels.attention.key_lanes import TILE
 NO_KEY = tl.constexpr(1 << 30)
 
 
-class Rows(NamedTuple):
-    """Vectors over a tile. This pass has the keys from `low` up to `high`, and earlier ones had the rest."""
+class QueryRows(NamedTuple):
+    """The queries of a tile. Each field is a vector with one value for each row."""
 
     token: Any
     head: Any
-    live: Any
+    live: Any  # the row holds a query
     position: Any
-    low: Any
+    low: Any  # this pass takes the row's keys from here up to `high`
     high: Any
-    done_low: Any
+    done_low: Any  # earlier passes took its keys from here up to `done_high`
     done_high: Any
-    broken: Any
+    broken: Any  # its sequence's length is out of range, so its output is NaN
 
 
 class Reader(NamedTuple):
@@ -46,22 +46,22 @@ class Reader(NamedTuple):
 
     sequence: Any
     head: Any
-    row: Any  # its first, counted over the batch
+    row: Any  # the tile's first row, counted over the batch
     low: Any
     high: Any
     all_low: Any  # every row sees the keys from here up to `all_high`
     all_high: Any
     done_low: Any  # earlier passes had no keys but those from here up to `done_high`
     done_high: Any
-    cached: Any  # with `words`, the path of a draft
-    words: Any
-    broken: Any
+    cached: Any  # the number of keys ahead of the new tokens
+    words: Any  # a draft's row of the mask, which marks its path through the new tokens
+    broken: Any  # the shared prefix's length is out of range
     idle: Any  # the tile has no rows
 
 
 @triton.jit
 def visible(owner: tl.tuple, position: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The keys from `low` up to, but without, `high` that a query sees."""
+    """Return the position of the first key that a query sees, and the position after its last."""
     after = tl.maximum(position + 1, 0)
     low = after * 0
     if c.window is not None:
@@ -73,7 +73,7 @@ def visible(owner: tl.tuple, position: tl.tensor, c: tl.constexpr) -> tuple[tl.t
 
 @triton.jit
 def _pass_keys(p: tl.tuple, owner: tl.tuple, shared: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    """The keys that this pass takes, if they are visible."""
+    """Return the start and end of the positions that this pass covers, whether or not a query sees them."""
     cached = tl.maximum(owner.length - owner.tokens, 0)
     near, far = cached // TILE * TILE, tl.maximum(tl.minimum(cached, shared), 0) // TILE * TILE
     if c.scope == "token":
@@ -86,19 +86,19 @@ def _pass_keys(p: tl.tuple, owner: tl.tuple, shared: tl.tensor, c: tl.constexpr)
 
 @triton.jit
 def _hull(low: tl.tensor, high: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The least range that holds those of the rows."""
+    """Return the start and end of the smallest range that holds every live row's range."""
     some = live & (low < high)
     return tl.min(tl.where(some, low, NO_KEY)), tl.max(tl.where(some, high, 0))
 
 
 @triton.jit
 def query_tile(p: tl.tuple, s: tl.tuple, b: tl.tuple, stale: tl.constexpr, c: tl.constexpr) -> tl.tuple:
-    """This block's `Rows` and `Reader`, and the rows' owner. Axes 1 and 2 of the grid count tiles."""
+    """Return this block's `QueryRows`, its `Reader` and the rows' `Owner`. Grid axes 1 and 2 count tiles."""
     kv_head, tile = tl.program_id(0) % c.kv_heads, tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
     if not c.stores:
         # A sequence's last queries have the most keys, so they go first.
         tile = tl.num_programs(2) * tl.num_programs(1) - 1 - tile
-    lane = tl.arange(0, c.block_m)
+    offset = tl.arange(0, c.block_m)
     shared, broken = 0, tl.full([], False, tl.int1)
     if c.scope == "group":
         group, first, tokens, first_row = locate_group(p, s, b, tile, c.block_m, c.group, stale)
@@ -117,7 +117,7 @@ def query_tile(p: tl.tuple, s: tl.tuple, b: tl.tuple, stale: tl.constexpr, c: tl
         sequence, first = owner.sequence, owner.first
         if c.scope == "sequence" and c.shares:
             _, shared, broken = prefix_of(p, s, b, group_of(p, s, b, sequence, stale), stale)
-    row = first_row + lane
+    row = first_row + offset
     token, live = first + row // c.group, row < tokens * c.group
     if c.scope == "group":
         owner = owners_of(p, s, b, tl.where(live, token, b.tokens - 1), stale, c)
@@ -125,7 +125,7 @@ def query_tile(p: tl.tuple, s: tl.tuple, b: tl.tuple, stale: tl.constexpr, c: tl
     position = position_of(p, s, owner, token, stale, c)
     start, stop = _pass_keys(p, owner, shared, c)
     seen_low, seen_high = visible(owner, position, c)
-    rows = Rows(
+    rows = QueryRows(
         token,
         kv_head * c.group + row % c.group,
         live,

@@ -1,7 +1,7 @@
 """`topk` and `route`, with a block to a row.
 
-A row lies in `positions` lanes, each group of experts padded to `group_lanes`. Only the chosen positions
-come out of the ranking, and their values are read again, from L1.
+A row is spread over `positions` places, with each group of experts padded to `group_positions`. Only the
+chosen positions come out of the ranking, and their values are read again, from L1.
 
 Order of summation: softmax's denominator adds the two halves of the positions until one is left, and the
 chosen scores, best first, are added the same way.
@@ -36,21 +36,21 @@ class RoutingConfig:
     groups: int
     keep_groups: int
     scale: float
-    group_lanes: int
+    group_positions: int
     positions: int
     warps: int
-    hasty: bool  # let the next kernel start ahead of the wait
+    releases_early: bool  # let the next kernel start ahead of the wait
     pdl: bool
 
 
 @triton.jit
 def _column(position: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The column of x at each position, and whether there is one."""
+    """Return the column of x at each position, and whether there is one."""
     size: tl.constexpr = c.width // c.groups
-    if size == c.group_lanes or c.groups == 1:
+    if size == c.group_positions or c.groups == 1:
         return position, position < c.width
     else:
-        group, member = position // c.group_lanes, position % c.group_lanes
+        group, member = position // c.group_positions, position % c.group_positions
         return group * size + member, (group < c.groups) & (member < size)
 
 
@@ -84,17 +84,20 @@ def _score(logits: tl.tensor, base: tl.tensor, share: tl.tensor, c: tl.constexpr
 
 @triton.jit
 def _keep_groups(order: tl.tensor, pairs: tl.constexpr, c: tl.constexpr) -> tl.tensor:
-    """Sink the experts outside the groups with the largest best, or with `pairs` sum of the two best."""
-    members = tl.reshape(order, [c.positions // c.group_lanes, c.group_lanes])
+    """Give the lowest order to the experts outside the kept groups.
+
+    Groups are ranked by their best expert, or with `pairs` by the sum of their two best.
+    """
+    members = tl.reshape(order, [c.positions // c.group_positions, c.group_positions])
     group = tl.arange(0, members.shape[0])
-    merit = tl.max(members, 1)
+    rank_by = tl.max(members, 1)
     if pairs:
-        leads = members == merit[:, None]
+        leads = members == rank_by[:, None]
         second = tl.where(
-            tl.sum(leads.to(tl.int32), 1) > 1, merit, tl.max(tl.where(leads, LOWEST, members), 1)
+            tl.sum(leads.to(tl.int32), 1) > 1, rank_by, tl.max(tl.where(leads, LOWEST, members), 1)
         )
-        merit = tl.where(group < c.groups, order_of(float_of(merit) + float_of(second)), LOWEST)
-    keys = keys_of(merit, group, False)
+        rank_by = tl.where(group < c.groups, order_of(float_of(rank_by) + float_of(second)), LOWEST)
+    keys = keys_of(rank_by, group, False)
     if group.shape[0] <= WARP:
         kept = tl.sum((keys[:, None] > keys[None, :]).to(tl.int32), 0) < c.keep_groups
     else:
@@ -110,32 +113,32 @@ def routing_kernel(p: RoutingArgs, s: tl.tuple, c: tl.constexpr) -> None:
     """`out` and `indices` are contiguous [rows, k]."""
     biased: tl.constexpr = p.bias is not None
     row = tl.program_id(0).to(tl.int64)
-    if c.hasty:
+    if c.releases_early:
         pdl.release(c)
     if biased:
         if row == 0:
             pdl.prefetch(p.bias, c.width * s.bias[0], c)
     pdl.wait(c)
-    if not c.hasty:
+    if not c.releases_early:
         pdl.release(c)
     position = tl.arange(0, c.positions)
     column, exists = _column(position, c)
-    merit = _load(p.x + row * s.x[0], s.x[1], column, exists)
+    rank_by = _load(p.x + row * s.x[0], s.x[1], column, exists)
     base, share = 0.0, 1.0
     if c.score is not None:
-        merit = _as_logits(merit, exists)
+        rank_by = _as_logits(rank_by, exists)
     if biased:
         bias = _load(p.bias, s.bias[0], column, exists).to(tl.float32)
     if c.score == "softmax":
-        base = exponent_base(tl.minimum(float_of(tl.max(order_of(merit))), FLOAT_MAX))
+        base = exponent_base(tl.minimum(float_of(tl.max(order_of(rank_by))), FLOAT_MAX))
         # Otherwise the largest is among the chosen, and renormalising cancels the denominator.
         if biased or not c.renormalize:
-            share = 1.0 / tl.maximum(halving_sum(_score(merit, base, 1.0, c)), 1.0)
+            share = 1.0 / tl.maximum(halving_sum(_score(rank_by, base, 1.0, c)), 1.0)
     # With no bias the logits are ranked, since every score rises with its logit.
     if biased:
-        merit = _score(merit, base, share, c) + bias
+        rank_by = _score(rank_by, base, share, c) + bias
 
-    order = tl.where(exists, order_of(merit), LOWEST)
+    order = tl.where(exists, order_of(rank_by), LOWEST)
     if c.groups > 1:
         order = _keep_groups(order, biased, c)
     narrow: tl.constexpr = p.x.dtype.element_ty.primitive_bitwidth == 16 and not biased

@@ -32,6 +32,8 @@ UNIT = tl.constexpr(float(1 << 40))
 
 
 class SampleArgs(NamedTuple):
+    """The tensors of one call. The fields from `temperature` to `tempered` are those of `SETTINGS`."""
+
     logits: Any
     temperature: Any
     top_k: Any
@@ -44,7 +46,7 @@ class SampleArgs(NamedTuple):
     given: Any  # tokens to score, in place of picking
     tokens: Any
     logprobs: Any
-    blocks: Any
+    blocks: Any  # scratch for the planes above
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,14 @@ class SampleConfig:
     pdl: bool
 
 
-class Row(NamedTuple):
+class LogitsRow(NamedTuple):
+    """One row's logits, its part of the scratch, and its settings."""
+
     logits: Any
     stride: Any
     blocks: Any
     temperature: Any  # 0 when greedy
-    sharpness: Any  # 1 / temperature, or 1 when greedy
+    inverse_temperature: Any  # 1 when greedy
     seed: Any
     sample_index: Any
     position: Any
@@ -76,7 +80,7 @@ def _setting(values: tl.tensor | None, strides: tl.tuple, row: tl.tensor, defaul
 @triton.jit
 def _open_row(p: tl.tuple, s: tl.tuple, row: tl.tensor, c: tl.constexpr) -> tl.tuple:
     temperature = _setting(p.temperature, s.temperature, row, 0.0)
-    return Row(
+    return LogitsRow(
         p.logits + row * s.logits[0],
         tl.cast(s.logits[1], tl.int64),
         p.blocks + row * ((LISTED + 1) * c.blocks),
@@ -103,7 +107,7 @@ def _noisy(r: tl.tuple, token: tl.tensor, x: tl.tensor) -> tl.tensor:
 def _winner(
     key: tl.tensor, token: tl.tensor, axis: tl.constexpr, c: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The largest key along an axis, and the lowest token that has it."""
+    """Return the largest key along an axis, and the lowest token that has it."""
     best = tl.max(key, axis, keep_dims=True)
     return tl.max(best, axis), tl.min(tl.where(key == best, token, c.vocabulary - 1), axis)
 
@@ -121,7 +125,7 @@ def survey_kernel(p: SampleArgs, s: tl.tuple, c: tl.constexpr) -> None:
     below = x - exponent_base(top)[:, None]
     tl.store(at + TOP * c.blocks, top, live)
     tl.store(at + RAW_MASS * c.blocks, unit_sum(tl.exp(below)), live)
-    tl.store(at + MASS * c.blocks, unit_sum(tl.exp(below * r.sharpness)), live)
+    tl.store(at + MASS * c.blocks, unit_sum(tl.exp(below * r.inverse_temperature)), live)
     if p.given is None:
         if r.temperature > 0:
             x = _noisy(r, token, x)
@@ -137,7 +141,7 @@ def _plane(r: tl.tuple, plane: tl.constexpr, padding: tl.constexpr, c: tl.conste
 
 
 @triton.jit
-def _whole(mass: tl.tensor) -> tl.tensor:
+def _fixed_point(mass: tl.tensor) -> tl.tensor:
     return (mass * UNIT).to(tl.int64)
 
 
@@ -163,7 +167,7 @@ def _load_listed(
 
 @triton.jit
 def _unrank(rank: tl.tensor) -> tl.tensor:
-    """The float32 at a place in their order, from -inf up. Places past +inf give NaN."""
+    """Return the float32 with this rank among all floats, from -inf up. Ranks past +inf give NaN."""
     rank = tl.maximum(rank, tl.full([], 0x007FFFFF, tl.uint32))
     flip = tl.where(rank >> 31 == 1, tl.full([], 0x80000000, tl.uint32), tl.full([], 0xFFFFFFFF, tl.uint32))
     return (rank ^ flip).to(tl.float32, bitcast=True)
@@ -171,7 +175,10 @@ def _unrank(rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _kth_largest(r: tl.tuple, tops: tl.tensor, k: tl.tensor, c: tl.constexpr) -> tl.tensor:
-    """Bisect on the bits: roughly among the block tops, which bounds it from below, then exactly."""
+    """Return the kth largest logit, by bisecting on its bits.
+
+    A rough search among the blocks' maxima bounds it from below, and an exact one follows in those blocks.
+    """
     one = tl.full([], 1, tl.uint32)
     rank = one * 0
     for bit in range(16):
@@ -201,7 +208,9 @@ def _mass_over(
     mass = tl.zeros([GATHER_BLOCKS, BLOCK], tl.int64)
     for start in range(0, count, GATHER_BLOCKS):
         _, x = _load_listed(r, start, count, c)
-        mass += _whole(tl.where(_over(x, floor, strictly), tl.exp((x - top) * r.sharpness), 0.0))
+        mass += _fixed_point(
+            tl.where(_over(x, floor, strictly), tl.exp((x - top) * r.inverse_temperature), 0.0)
+        )
     return tl.sum(mass)
 
 
@@ -239,7 +248,7 @@ def _filter(
     mass: tl.tensor,
     c: tl.constexpr,
 ) -> tl.tensor:
-    """The winner among the tokens that pass the filters, given the winner among all.
+    """Return the winner among the tokens that pass the filters, given the winner among all.
 
     Every filter keeps the logits from some value up. So a winner that fails rules out all below it,
     and one that passes is the answer, whether or not that value is known.
@@ -274,29 +283,28 @@ def pick_kernel(p: SampleArgs, s: tl.tuple, c: tl.constexpr) -> None:
     tops = _plane(r, TOP, float("-inf"), c)
     raw_masses, masses = _plane(r, RAW_MASS, 0.0, c), _plane(r, MASS, 0.0, c)
     if p.given is None:
-        token = _winner(_plane(r, BEST, float("-inf"), c), _plane(r, BEST_TOKEN, 0.0, c).to(tl.int32), 0, c)[
-            1
-        ]
+        best, winners = _plane(r, BEST, float("-inf"), c), _plane(r, BEST_TOKEN, 0.0, c).to(tl.int32)
+        _, token = _winner(best, winners, 0, c)
         token = tl.minimum(token, c.vocabulary - 1)
     else:
         token = tl.load(p.given + row * s.given[0])
     top = largest(tops, 0)
-    mass = tl.sum(_whole(masses * tl.exp((tops - top) * r.sharpness)))
+    mass = tl.sum(_fixed_point(masses * tl.exp((tops - top) * r.inverse_temperature)))
 
-    sound = (tl.abs(top) < float("inf")) & (r.temperature >= 0) & (r.temperature < float("inf"))
+    valid = (tl.abs(top) < float("inf")) & (r.temperature >= 0) & (r.temperature < float("inf"))
     if p.given is None:
         top_p, min_p = _setting(p.top_p, s.top_p, row, 1.0), _setting(p.min_p, s.min_p, row, 0.0)
-        sound &= (top_p > 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
-        sound &= _setting(p.top_k, s.top_k, row, 0) >= 0
+        valid &= (top_p > 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
+        valid &= _setting(p.top_k, s.top_k, row, 0) >= 0
         if p.top_k is not None or p.top_p is not None or p.min_p is not None:
-            if sound & (r.temperature > 0) & (_logit(r, token, c) < top):
+            if valid & (r.temperature > 0) & (_logit(r, token, c) < top):
                 token = _filter(p, s, r, row, token, tops, top, mass, c)
         tl.store(p.tokens + row * s.tokens[0], token)
 
     below = _logit(r, token, c) - top
     if _setting(p.tempered, s.tempered, row, 0 if p.given is None else 1) != 0:
-        below *= r.sharpness
+        below *= r.inverse_temperature
     else:
-        mass = tl.sum(_whole(raw_masses * tl.exp(tops - top)))
+        mass = tl.sum(_fixed_point(raw_masses * tl.exp(tops - top)))
     logprob = below - tl.log(mass.to(tl.float32) * (1.0 / UNIT))
-    tl.store(p.logprobs + row * s.logprobs[0], tl.where(sound, logprob, float("nan")))
+    tl.store(p.logprobs + row * s.logprobs[0], tl.where(valid, logprob, float("nan")))

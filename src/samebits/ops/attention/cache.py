@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from samebits.attention_args import AttentionArgs
-from samebits.kernels.attention.batch import Batch
+from samebits.kernels.attention.batch import BatchSizes
 from samebits.operands import BYTES, FLOATS, HALVES, Rope, norm_parts
 from samebits.ops.checks import Meta, need_bound, need_one_scale, need_tensor, strides_of
 from samebits.ops.launch import cdiv
@@ -90,7 +90,7 @@ def _check_tables(m: AttentionArgs, sequences: int, latent: bool) -> int:
     return size * m.page_table.shape[1]
 
 
-def check_cache(m: AttentionArgs, name: str, latent: bool, max_seq_len: int | None = None) -> Batch:
+def check_cache(m: AttentionArgs, name: str, latent: bool, max_seq_len: int | None = None) -> BatchSizes:
     """Check the cache and the batch in `m` against its tensor `name`, [T, heads, D]."""
     new = getattr(m, name)
     tokens, device = new.shape[0], new.device
@@ -119,7 +119,7 @@ def check_cache(m: AttentionArgs, name: str, latent: bool, max_seq_len: int | No
     if m.table is not None:
         capacity = min(capacity, m.table.shape[0])
     strides = (0 if table is None else table.strides[0] for table in (m.page_table, m.v_page_table))
-    return Batch(tokens, sequences, capacity, m.k_cache.shape[0], m.v_cache.shape[0], *strides)
+    return BatchSizes(tokens, sequences, capacity, m.k_cache.shape[0], m.v_cache.shape[0], *strides)
 
 
 class RopeOptions(NamedTuple):
@@ -180,7 +180,7 @@ def cache_fields(m: AttentionArgs, latent: bool, turning: RopeOptions, pdl: bool
 
 
 def cache_strides(m: AttentionArgs) -> AttentionArgs:
-    """The strides of `m`, less the tables' first: that is in `Batch`, so a new width compiles nothing."""
+    """The strides of `m`, less the tables' first: that is in `BatchSizes`, so a new width compiles nothing."""
     return strides_of(m)._replace(
         page_table=m.page_table and m.page_table.strides[1:],
         v_page_table=m.v_page_table and m.v_page_table.strides[1:],
@@ -192,7 +192,7 @@ def cache_strides(m: AttentionArgs) -> AttentionArgs:
     )
 
 
-def count_tiles(m: AttentionArgs, batch: Batch, rows: int, weight: int) -> int:
+def count_tiles(m: AttentionArgs, batch: BatchSizes, rows: int, weight: int) -> int:
     """The grid that `locate` expects, for tiles of `rows` where a token is `weight` rows."""
     if m.q_starts is None:
         return batch.sequences * cdiv(weight, rows)

@@ -8,7 +8,7 @@ import torch
 
 from samebits.attention_args import AttentionArgs
 from samebits.cpu.attention import Masking
-from samebits.kernels.attention.batch import Batch, pack
+from samebits.kernels.attention.batch import BatchSizes, pack
 from samebits.kernels.attention.kernel import AttentionConfig, attention_kernel
 from samebits.kernels.attention.key_lanes import TILE
 from samebits.kernels.attention.merge import FoldConfig, merge_kernel
@@ -36,7 +36,7 @@ class Options(NamedTuple):
     pdl: str
 
 
-def _problem(m: AttentionArgs, batch: Batch, o: Options) -> Problem:
+def _problem(m: AttentionArgs, batch: BatchSizes, o: Options) -> Problem:
     (kv_heads, dv), d, size = m.v_cache.shape[2:], m.q.shape[2], m.k_cache.dtype.itemsize
     longest = 1 if m.q_starts is None else o.max_q_len or batch.tokens
     return Problem(
@@ -93,7 +93,7 @@ def _config(
     )
 
 
-def _grid(m: AttentionArgs, batch: Batch, splits: int, c: AttentionConfig) -> tuple[int, int, int]:
+def _grid(m: AttentionArgs, batch: BatchSizes, splits: int, c: AttentionConfig) -> tuple[int, int, int]:
     """Tiles go on the slow axes, so that a spare one never starts ahead of a share of a full one."""
     if c.scope == "token":
         tiles = count_tiles(m, batch, 1, 1) * cdiv(c.group, c.block_m)
@@ -105,7 +105,7 @@ def _grid(m: AttentionArgs, batch: Batch, splits: int, c: AttentionConfig) -> tu
     return c.kv_heads * splits, cdiv(tiles, layers), layers
 
 
-def _merge(m: AttentionArgs, batch: Batch, c: AttentionConfig, target: Target) -> Launch:
+def _merge(m: AttentionArgs, batch: BatchSizes, c: AttentionConfig, target: Target) -> Launch:
     """A few rows are spread over many threads, for latency. Many rows keep their loads 16 bytes wide."""
     width, heads = next_power_of_2(c.dv), c.kv_heads * c.group
     few = batch.tokens * heads * width <= 512 * target.sms
@@ -125,7 +125,7 @@ def _merge(m: AttentionArgs, batch: Batch, c: AttentionConfig, target: Target) -
 
 
 def plan_launches(
-    m: AttentionArgs, batch: Batch, o: Options, target: Target
+    m: AttentionArgs, batch: BatchSizes, o: Options, target: Target
 ) -> tuple[Meta | None, tuple[Launch, ...]] | None:
     """The scratch and the launches, or None if the new tokens are to be appended by a kernel of their own."""
     p = _problem(m, batch, o)

@@ -9,7 +9,7 @@ import torch
 from samebits.attention_args import AttentionArgs
 from samebits.cpu import attention as reference
 from samebits.cpu.quantize import store
-from samebits.kernels.attention.batch import Batch
+from samebits.kernels.attention.batch import BatchSizes
 from samebits.operands import BYTES, FLOATS, FP8, HALVES, Rope, Scale
 from samebits.ops import launch
 from samebits.ops.attention.append import APPEND_FIELDS, AppendPlan, plan_append
@@ -194,7 +194,7 @@ def _check_masking(m: AttentionArgs, masking: reference.Masking) -> None:
             raise ValueError(f"{name} is given with causal=False; it needs causal attention")
 
 
-def _check_sharing(m: AttentionArgs, batch: Batch) -> Batch:
+def _check_sharing(m: AttentionArgs, batch: BatchSizes) -> BatchSizes:
     if m.beam_indices is not None:
         need_tensor("beam_indices", m.beam_indices, INDEX, ["B", "beams", "capacity"], m.q.device)
         requests, beams, capacity = m.beam_indices.shape
@@ -211,7 +211,7 @@ def _check_sharing(m: AttentionArgs, batch: Batch) -> Batch:
     return batch
 
 
-def _check(m: AttentionArgs, o: Options) -> Batch:
+def _check(m: AttentionArgs, o: Options) -> BatchSizes:
     need_choice("pdl", o.pdl, PDL_MODES)
     need_tensor("q", m.q, (*HALVES, FP8) if m.k is None else HALVES, ["T", "Hq", "D"])
     batch = check_cache(m, "q", o.latent, o.max_seq_len)

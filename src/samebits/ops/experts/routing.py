@@ -19,10 +19,10 @@ from samebits.settings import as_python, check_size
 
 MAX_WIDTH, MAX_K = 2048, 32
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
-# A row gets more warps, up to one for each scheduler of an SM, once a lane would sort more keys than this.
-LANE_KEYS, MAX_WARPS = 8, 4
+# A row gets more warps, up to one for each scheduler of an SM, once a thread would sort more keys than this.
+THREAD_KEYS, MAX_WARPS = 8, 4
 # With more rows of several warps, kernels that queue up ahead of their wait would crowd some SMs.
-HASTY_ROWS = 8
+EARLY_RELEASE_ROWS = 8
 
 
 class Recipe(NamedTuple):
@@ -155,9 +155,9 @@ def _plan(key: tuple[Any, ...], k: int, fields: tuple[Any, ...] | None, pdl: str
     r = recipe or Recipe()
     # Keeping every group, or the best groups of one expert each, rules out none of the k best.
     groups = 1 if r.groups in (r.keep_groups, width) else r.groups
-    group_lanes = next_power_of_2(width // groups)
-    positions = max(next_power_of_2(groups) * group_lanes, WARP.value)
-    warps = warps or min(max(positions // (WARP.value * LANE_KEYS), 1), MAX_WARPS)
+    group_positions = next_power_of_2(width // groups)
+    positions = max(next_power_of_2(groups) * group_positions, WARP.value)
+    warps = warps or min(max(positions // (WARP.value * THREAD_KEYS), 1), MAX_WARPS)
     config = RoutingConfig(
         width=width,
         k=k,
@@ -166,10 +166,10 @@ def _plan(key: tuple[Any, ...], k: int, fields: tuple[Any, ...] | None, pdl: str
         groups=groups,
         keep_groups=r.keep_groups,
         scale=float(r.scale),
-        group_lanes=group_lanes,
+        group_positions=group_positions,
         positions=positions,
         warps=warps,
-        hasty=rows <= HASTY_ROWS or warps == 1,
+        releases_early=rows <= EARLY_RELEASE_ROWS or warps == 1,
         pdl=target.overlaps(pdl),
     )
     constants = (RoutingArgs((row_stride, x.strides[-1]), bias and bias.strides, None, None), config)
