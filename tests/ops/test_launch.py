@@ -1,7 +1,9 @@
 """Compiling and loading kernels."""
 
 import contextlib
+import os
 import threading
+import time
 from unittest import mock
 
 import torch
@@ -23,3 +25,20 @@ def test_kernels_that_compile_side_by_side_are_loaded_by_one_thread():
     ):
         launch._requested.get().extend(kernels)
     assert loaders == [threading.current_thread()] * 8
+
+
+def test_launchers_are_built_ahead_only_for_kernels_that_were_not_on_disk(tmp_path):
+    cached, compiled, deleted = kernels = [
+        mock.MagicMock(metadata_group={"kernel.json": tmp_path / name}) for name in "abc"
+    ]
+    for name, age in (("a", 60), ("b", -60)):
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (time.time() - age,) * 2)
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", mock.Mock()) as driver,
+        mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
+        launch.compile_ahead(torch.device("cuda"), threads=1),
+    ):
+        launch._requested.get().extend(kernels)
+    assert {call.args[0] for call in driver.launcher_cls.call_args_list} == {compiled.src, deleted.src}
+    assert [kernel.__getitem__.call_count for kernel in (cached, compiled, deleted)] == [1, 1, 1]

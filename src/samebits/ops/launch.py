@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -79,7 +80,7 @@ def next_power_of_2(n: int) -> int:
 
 
 def allocate(meta: Meta) -> torch.Tensor:
-    """The tensor that `Meta.fresh` described."""
+    """Allocate the tensor that `Meta.fresh` described."""
     shape, strides, dtype, device, _ = meta
     if _empty_strided_cuda and device.index is not None and device.index == current_device():
         return _empty_strided_cuda((*shape,), strides, dtype)
@@ -93,11 +94,28 @@ def _closed(fields: tuple[str, ...]) -> Any:
 
 
 def _bare(value: Any) -> Any:
-    """With no named tuples, which Triton's launcher takes several times as long to read."""
+    """Convert named tuples to bare ones, which Triton's launcher reads several times as fast."""
     return tuple(map(_bare, value)) if isinstance(value, tuple) else value
 
 
 _requested: ContextVar[list[Any] | None] = ContextVar("requested", default=None)
+
+
+def _compiled_since(kernel: Any, moment: float) -> bool:
+    """Whether Triton wrote the kernel's files after `moment`. An older kernel's launcher is on disk too."""
+    try:
+        return any(os.path.getmtime(path) >= moment for path in kernel.metadata_group.values())
+    except FileNotFoundError:
+        # The cache was emptied while the kernel was in memory.
+        return True
+
+
+def _cache_launcher(kernel: Any) -> None:
+    """Put the kernel's launcher in Triton's cache on disk, which takes a C compiler and so is worth a thread.
+
+    The launcher made here is dropped, since it may be another thread's: see `_LOADING`.
+    """
+    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
 @contextlib.contextmanager
@@ -107,10 +125,7 @@ def compile_ahead(device: torch.device, threads: int = COMPILE_THREADS) -> Itera
     They are compiled side by side, and are loaded on `device` by the end of the block.
     """
 
-    def build_launcher(kernel: Any) -> None:
-        """Only to have it on disk, since that takes a C compiler."""
-        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
-
+    started = time.time()
     requested: list[Any] = []
     token = _requested.set(requested)
     with ThreadPoolExecutor(threads) as pool:
@@ -121,7 +136,7 @@ def compile_ahead(device: torch.device, threads: int = COMPILE_THREADS) -> Itera
             _requested.reset(token)
         kernels = {k.result() if isinstance(k, triton.FutureKernel) else k for k in requested}
         with _LOADING:
-            list(pool.map(build_launcher, kernels))
+            list(pool.map(_cache_launcher, [k for k in kernels if _compiled_since(k, started)]))
             for kernel in kernels:
                 with torch.cuda.device(device):
                     kernel[1, 1, 1]
