@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import samebits as sb
+from tests.oracle.rope import rotate
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.caches import ints, lay_out, random_sequence
 from tests.support.weights import random_norm
@@ -11,19 +12,6 @@ BF16 = torch.bfloat16
 
 def table(width, positions, device):
     return sb.Rope.make_table(10000 ** -(torch.arange(0, width, 2, device=device) / width), positions)
-
-
-def turned(x, positions, rope):
-    """RoPE as a product of complex numbers, in float64."""
-    x = x.double().clone()
-    half = rope.table.shape[1] // 2
-    real = rope.start + torch.arange(half) * (1 if rope.style == "neox" else 2)
-    imaginary = real + (half if rope.style == "neox" else 1)
-    z = torch.complex(x[..., real], x[..., imaginary]) * torch.complex(
-        *rope.table[positions, None].double().chunk(2, -1)
-    )
-    x[..., real], x[..., imaginary] = z.real, z.imag
-    return x
 
 
 @pytest.mark.parametrize("page_size", [16, None])
@@ -58,7 +46,7 @@ def test_rope_matches_complex_multiplication_after_any_norm(device, style, d, wi
         assert_same_bits(sb.append_kv(s.k, s.v, k_cache, v_cache, lengths, q=s.q, rope=plain), q)
         assert_same_bits(k_cache[range(3), lengths - 1], k)
     for got, x in ((q, s.q), (k, s.k)):
-        torch.testing.assert_close(got.double(), turned(x, lengths - 1, rope), rtol=2**-8, atol=1e-6)
+        torch.testing.assert_close(got.double(), rotate(x, lengths - 1, rope), rtol=2**-8, atol=1e-6)
 
 
 @pytest.mark.parametrize("pdl", ["safe", "early"])

@@ -75,8 +75,8 @@ def test_fused_input_equals_append_then_attend(scene, device):
         "q_starts",
         "draft_mask",
     ]
-    turned = sb.append_kv(k, v, q=q, rope=rope, **{name: apart.get(name) for name in names})
-    want = sb.attention(turned, **apart, **EXACT)
+    rotated = sb.append_kv(k, v, q=q, rope=rope, **{name: apart.get(name) for name in names})
+    want = sb.attention(rotated, **apart, **EXACT)
     for part, wanted in zip(sb.attention(**fused, new_kv=(k, v), rope=rope, **EXACT), want, strict=True):
         assert part.isfinite().all()
         assert_same_bits(part, wanted)

@@ -20,6 +20,8 @@ from samebits.cpu.attention import Masking, attention
 from samebits.cpu.fixed import compiled
 from samebits.cpu.linear import product
 from samebits.cpu.openmp import release_workers
+from tests.oracle import attention as oracle
+from tests.oracle.linear import linear
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.caches import attend, ints, lay_out, random_sequence
 
@@ -59,7 +61,7 @@ def fenced(x):
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 32), (7, 17, 96), (97, 51, 1568), (5, 3, 33), (2, 6, 48)])
 def test_a_product_reads_nothing_past_its_operands(m, n, k, dtype):
     x, weight = torch.randn(m, k).to(dtype), torch.randn(n, k).to(dtype)
-    assert_near(product(fenced(x), None, fenced(weight)), product(x.double(), None, weight), 1e-6)
+    assert_near(product(fenced(x), None, fenced(weight)), linear(x, weight), 1e-6)
 
 
 @pytest.mark.parametrize(("length", "group", "d"), [(1, 1, 16), (17, 7, 48), (131, 3, 80)])
@@ -78,7 +80,10 @@ def test_attention_is_near_its_float64_oracle(masking, dtype):
     sequences = [random_sequence(length, "cpu", (14, 2), 80, 48, dtype) for length in (0, 5, 300)]
     starts, q = ints([0, 1, 6, 40], "cpu"), sequences[2].q[:41]
     a = AttentionArgs(q, q_starts=starts, sinks=torch.randn(14), **lay_out(sequences))
-    exact = attention(a._replace(q=q.double()), masking, None)
+    # The last query is padding, and like the empty sequence's it sees no key.
+    parts = zip(q.split([1, 5, 34, 1]), [*sequences, sequences[0]], strict=True)
+    each = [oracle.attention(rows, s.k, s.v, a.sinks, **masking._asdict()) for rows, s in parts]
+    exact = map(torch.cat, zip(*each, strict=True))
     for got, want in zip(attention(a, masking, None), exact, strict=True):
         assert_near(got, want, 3e-6)
 

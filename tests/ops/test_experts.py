@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import samebits as sb
-from samebits.cpu import experts as reference
+from samebits.cpu import experts as cpu_experts
 from samebits.ops.experts import rule as experts_rule
 from samebits.ops.experts.rule import TILINGS, Schedule
 from tests.support.asserts import assert_as_accurate, assert_near, assert_same_bits
@@ -46,11 +46,11 @@ def test_shared_experts_biases_and_residual(device, tokens, weigh):
     assert_same_bits(residual, want)
 
 
-def test_the_reference_in_float64():
+def test_with_no_rounding_between_projections_the_cpu_is_near_the_oracle():
     m = random_mixture("mxfp4", 7, "cpu", shared=1)
-    gate_up, down = (reference.Projection(w.blocks, w.scales) for w in (m.gate_up, m.down))
-    got = reference.experts(m.x.double(), gate_up, down, m.weights, m.ids, shared=1)
-    assert_near(got, m.in_torch(torch.float64, shared=1), 1e-12)
+    gate_up, down = (cpu_experts.Projection(w.blocks, w.scales) for w in (m.gate_up, m.down))
+    got = cpu_experts.experts(m.x.float(), gate_up, down, m.weights, m.ids, shared=1)
+    assert_near(got, m.in_torch(torch.float64, shared=1), 1e-6)
 
 
 @pytest.mark.parametrize(

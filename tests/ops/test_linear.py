@@ -5,16 +5,11 @@ import torch
 import torch.nn.functional as F
 
 import samebits as sb
+from tests.oracle.linear import GATES, linear
 from tests.support.asserts import assert_as_accurate, assert_near, assert_same_bits
 from tests.support.weights import random_norm, random_weight, transposed_storage
 
 BF16, F32 = torch.bfloat16, torch.float32
-GATES = {
-    "swiglu": lambda g, u: F.silu(g) * u,
-    "geglu": lambda g, u: F.gelu(g) * u,
-    "geglu_tanh": lambda g, u: F.gelu(g, approximate="tanh") * u,
-    "swiglu_oss": lambda g, u: g.clamp(max=7) * torch.sigmoid(1.702 * g.clamp(max=7)) * (u.clamp(-7, 7) + 1),
-}
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
@@ -22,8 +17,8 @@ GATES = {
 def test_as_accurate_as_torch(device, m, n, k, dtype):
     x = torch.randn(m, k, device=device).to(dtype)
     weight, real = random_weight("plain", n, k, device, dtype)
-    assert_as_accurate(sb.linear(x, weight), F.linear(x, weight), x.double() @ real.T)
-    assert_near(sb.linear(x, transposed_storage(weight), out_dtype=F32), x.double() @ real.T, 1e-5)
+    assert_as_accurate(sb.linear(x, weight), F.linear(x, weight), linear(x, real))
+    assert_near(sb.linear(x, transposed_storage(weight), out_dtype=F32), linear(x, real), 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -55,9 +50,7 @@ def test_bias_activation_and_residual_match_float64(device, activation, m):
     x = (torch.randn(m, k, device=device) * 4).to(BF16)
     weight, real = random_weight("plain", n, k, device)
     bias = torch.randn(n, device=device).to(BF16)
-    exact = x.double() @ real.T + bias.double()
-    if activation:
-        exact = GATES[activation](*exact.chunk(2, -1))
+    exact = linear(x, real, bias, activation)
     residual = torch.randn_like(exact).to(BF16)
     got = sb.linear(x, weight, bias, activation=activation, residual=residual, out_dtype=F32)
     assert_near(got, exact + residual.double(), 1e-5)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import samebits as sb
+from tests.oracle import attention as oracle
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.caches import attend, random_sequence
 
@@ -46,8 +47,9 @@ def test_lists_stacks_and_views_agree_with_float64(device, count):
     outs = torch.randn(count, 2, 3, 5, 80, device=device).bfloat16()
     lses = torch.randn(count, 2, 3, 5, device=device) * 30
     out, lse = sb.merge_states(outs, lses, out_dtype=torch.float32)
-    assert_near(out, (outs.double() * lses.double().softmax(0)[..., None]).sum(0), 1e-5)
-    assert_near(lse, lses.double().logsumexp(0), 1e-6)
+    exact_out, exact_lse = oracle.merge_states(outs, lses)
+    assert_near(out, exact_out, 1e-5)
+    assert_near(lse, exact_lse, 1e-6)
 
     mixed = [x.float() if i % 2 else x for i, x in enumerate(outs)]
     listed = sb.merge_states(mixed, list(lses[..., None]), out=torch.empty_like(out))

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import samebits as sb
+from tests.oracle.norm import rms_norm
 from tests.support.asserts import assert_as_accurate, assert_near, assert_same_bits
 from tests.support.weights import FP8, dequantized, random_norm
 
@@ -11,7 +12,7 @@ from tests.support.weights import FP8, dequantized, random_norm
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rms_norm_is_as_accurate_as_torch(device, shape, dtype):
     x, norm = torch.randn(shape, device=device).to(dtype), random_norm(shape[-1], device, dtype)
-    exact = F.rms_norm(x.double(), shape[-1:], norm.weight.double(), norm.eps)
+    exact = rms_norm(x, norm.weight, norm.eps)
     assert_as_accurate(sb.rms_norm(x, norm), F.rms_norm(x, shape[-1:], norm.weight, norm.eps), exact)
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import samebits as sb
 from samebits.ops.experts import routing
+from tests.oracle.routing import route_one, stable_topk
 from tests.support.asserts import assert_same_bits
 
 NAN, INF = math.nan, math.inf
@@ -49,22 +50,6 @@ ODD_COUNTS = {
     "200 in groups of 2": (200, 9, DEEPSEEK_V3 | {"groups": 100, "keep_groups": 5}),
     "2046 in groups of 682": (2046, 32, {"groups": 3, "keep_groups": 2}),
 }
-
-
-def stable_topk(row, k):
-    """By Python's sort, which is stable."""
-    return sorted(range(len(row)), key=lambda i: (0, 0) if row[i] != row[i] else (1, -row[i]))[:k]
-
-
-def route_one(logits, k, score="softmax", renormalize=True, bias=None, groups=1, keep_groups=1, scale=1):
-    """One row, in float64."""
-    x = logits.double()
-    scores = {"softmax": x.softmax(0), "sigmoid": x.sigmoid(), "sqrt_softplus": F.softplus(x).sqrt()}[score]
-    merit = (scores if bias is None else scores + bias).view(groups, -1)
-    best = merit.sort(descending=True).values[:, : 1 if bias is None else 2].sum(1)
-    kept = stable_topk(best.tolist(), keep_groups)
-    ids = stable_topk([m if g in kept else -INF for g, row in enumerate(merit.tolist()) for m in row], k)
-    return scores[ids] / (scores[ids].sum() + 1e-20 if renormalize else 1) * scale, ids
 
 
 def with_bias(recipe, width, device):

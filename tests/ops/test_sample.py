@@ -5,8 +5,9 @@ import triton.language as tl
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import samebits as sb
-from samebits.cpu import sample as reference
+from samebits.cpu import sample as cpu_sample
 from samebits.kernels.sample.noise import gumbel_of_bits
+from tests.oracle import sample as oracle
 from tests.support.asserts import assert_near, assert_same_bits
 
 FILTERS = [
@@ -36,7 +37,7 @@ def test_greedy_picks_the_first_maximum_and_scores_it(device, vocabulary, dtype)
     tokens, logprobs = sb.sample(logits)
     assert tokens.dtype == torch.int32
     assert tokens.tolist() == logits.cpu().argmax(1).tolist()
-    want = logits.double().log_softmax(1).gather(1, tokens.long()[:, None])[:, 0]
+    want = oracle.logprobs(logits, tokens)
     torch.testing.assert_close(logprobs.double(), want, rtol=0, atol=2e-5)
     assert_same_bits(sb.logprobs(logits, tokens), logprobs)
 
@@ -55,13 +56,14 @@ def test_picks_the_noisy_maximum_of_what_transformers_keeps(device, filters, voc
         **filters,
     )
     noise = torch.stack(
-        [reference.gumbel_of_bits(reference.philox(seed, 2, 77, vocabulary)) for seed in seeds]
+        [oracle.gumbel(oracle.philox(seed, 2, 77, torch.arange(vocabulary))) for seed in seeds]
     )
     assert tokens.tolist() == (filtered(logits.cpu(), 0.8, **filters) + noise).argmax(1).tolist()
 
 
-def test_philox_known_answer():
-    assert reference.philox(0, 0, 0, 1).item() == 0x6627E8D5  # from Random123's test vectors
+@pytest.mark.parametrize("philox", [cpu_sample.philox, oracle.philox], ids=["cpu", "oracle"])
+def test_philox_known_answer(philox):
+    assert philox(0, 0, 0, torch.tensor([0])).item() == 0x6627E8D5  # from Random123's test vectors
 
 
 @pytest.mark.large
@@ -110,8 +112,9 @@ def _noise_kernel(bits, out):
 
 def test_noise_is_finite_for_extreme_bits(device, on_kernels):
     bits = torch.tensor([0, 2**32 - 1, 2**25 - 1, 2**25 + 999], device=device)
-    want = reference.gumbel_of_bits(bits)
+    want = oracle.gumbel(bits)
     assert want.isfinite().all()
+    assert_near(cpu_sample.gumbel_of_bits(bits), want, 1e-12)
     if on_kernels:
         got = torch.empty(4, device=device)
         _noise_kernel[(1,)](bits, got)
@@ -121,7 +124,7 @@ def test_noise_is_finite_for_extreme_bits(device, on_kernels):
 def test_tempered_logprobs(device):
     logits = torch.randn(3, 900, device=device)
     tokens, logprobs = sb.sample(logits, temperature=0.5, seed=1, top_k=20, tempered=True)
-    assert_near(logprobs, (logits.double() * 2).log_softmax(1)[range(3), tokens], 1e-5)
+    assert_near(logprobs, oracle.logprobs(logits, tokens, 0.5), 1e-5)
     assert_same_bits(sb.logprobs(logits, tokens, temperature=0.5), logprobs)
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 import samebits as sb
+from tests.oracle.experts import experts
 from tests.support.weights import random_experts
 
 
@@ -25,24 +25,9 @@ class Mixture:
             self.x[rows], self.gate_up, self.down, self.weights[rows], self.ids[rows], **options
         )
 
-    def in_torch(self, dtype, gate_up_bias=None, down_bias=None, shared=0, weigh="output", residual=None):
-        """Every expert on every token, with each step rounded to `dtype`."""
-        x, weights, count = self.x.to(dtype), self.weights.to(dtype), len(self.real[0])
-        total = torch.zeros(len(x), self.real[1].shape[1], dtype=dtype, device=x.device)
-
-        def expert(e, x):
-            first, second = (
-                None if bias is None else bias[e].to(dtype) for bias in (gate_up_bias, down_bias)
-            )
-            gate, up = F.linear(x, self.real[0][e].to(dtype), first).chunk(2, 1)
-            return F.linear(F.silu(gate) * up, self.real[1][e].to(dtype), second)
-
-        for e in range(count - shared):
-            for weight, named in zip(weights.T[..., None], self.ids.T[..., None], strict=True):
-                total += (named == e) * (expert(e, x * weight) if weigh == "input" else expert(e, x) * weight)
-        for e in range(count - shared, count):
-            total += expert(e, x)
-        return total if residual is None else total + residual.to(dtype)
+    def in_torch(self, dtype, **options):
+        """The oracle's result, with each step rounded to `dtype`."""
+        return experts(self.x, *self.real, self.weights, self.ids, dtype=dtype, **options)
 
 
 def random_mixture(

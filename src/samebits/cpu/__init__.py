@@ -1,4 +1,4 @@
-"""The ops on the CPU, and on float64 inputs a test oracle in plain torch.
+"""The CPU back end.
 
 A row's bits depend on that row alone here too. Products and attention run the compiled loops of `jit`, other
 sums go along one row or in a fixed order, and the rest is elementwise.

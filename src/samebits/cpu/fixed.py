@@ -27,10 +27,10 @@ def _widen_e4m3(x: torch.Tensor) -> torch.Tensor:
 
 
 def widen(x: torch.Tensor) -> torch.Tensor:
-    """x in the type that arithmetic is done in: float64 stays, and all else becomes float32."""
+    """Return x in float32, which arithmetic is done in, and detached from autograd."""
     if x.dtype == FP8:
         return _widen_e4m3(untracked(x))
-    return untracked(x if x.dtype == torch.float64 else x.float())
+    return untracked(x.float())
 
 
 def row_sum(x: torch.Tensor) -> torch.Tensor:
@@ -43,7 +43,7 @@ def row_sum(x: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def compiled(name: str) -> Any:
-    """A module of `jit`, which a program that keeps to the GPU never imports."""
+    """Import a module of `jit`. A program that uses only the GPU never pays for that."""
     return importlib.import_module(f"samebits.cpu.jit.{name}")
 
 

@@ -8,13 +8,10 @@ from samebits.cpu.fixed import row_sum, widen
 WORD = 0xFFFFFFFF
 
 
-def philox(seed: int, sample_index: int, position: int, tokens: int | torch.Tensor) -> torch.Tensor:
-    """The first word of Philox-4x32-10 at counters (token, position, sample_index, 0).
-
-    `tokens` holds their ids, or is the number of all of them.
-    """
+def philox(seed: int, sample_index: int, position: int, tokens: torch.Tensor) -> torch.Tensor:
+    """Return the first word of Philox-4x32-10 for each token id, at (token, position, sample_index, 0)."""
     key = [seed & WORD, seed >> 32 & WORD]
-    ids = np.arange(tokens) if isinstance(tokens, int) else tokens.numpy()
+    ids = tokens.numpy()
     counters: list[np.ndarray] = [np.array(x, np.uint64, ndmin=1) for x in (ids, position, sample_index, 0)]
     a, b, c, d = counters
     for _ in range(10):
