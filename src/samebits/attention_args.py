@@ -1,4 +1,4 @@
-"""The tensors of one `attention` or `append_kv` call, as the kernels and the reference both take them."""
+"""The tensors of one `attention` or `append_kv` call, as the kernels and the CPU back end both take them."""
 
 from typing import Any, NamedTuple
 
@@ -16,9 +16,9 @@ class AttentionArgs(NamedTuple):
     k_scale: Any = None
     v_scale: Any = None
     draft_mask: Any = None
-    k: Any = None  # k to k_weight: the new tokens, and the parts of their `Rope`
+    k: Any = None  # k and v are the new tokens, which the call appends
     v: Any = None
-    table: Any = None
+    table: Any = None  # table, q_weight and k_weight are the tensors of a `Rope`
     q_weight: Any = None
     k_weight: Any = None
     q_scale: Any = None
@@ -29,4 +29,4 @@ class AttentionArgs(NamedTuple):
     out_scale: Any = None
     out: Any = None
     lse: Any = None
-    states: Any = None  # scratch
+    states: Any = None  # scratch for the lanes' states, or the caller's `workspace` on the way in

@@ -11,7 +11,7 @@ from samebits.cpu.cache import by_token, write
 from samebits.cpu.fixed import untracked, widen
 from samebits.cpu.layout import (
     REMEMBERED_LAYOUTS,
-    Layout,
+    BatchLayout,
     Slots,
     draft_paths,
     read_layout,
@@ -29,7 +29,7 @@ class _Places(NamedTuple):
 
 
 @functools.lru_cache(REMEMBERED_LAYOUTS)
-def _place(layout: Layout, table_rows: int | None) -> _Places:
+def _place(layout: BatchLayout, table_rows: int | None) -> _Places:
     owners, places, positions = np.zeros((3, layout.tokens), np.int64)
     stored = np.zeros(layout.tokens, bool)
     for index, rows, length in sequences(layout):
@@ -49,20 +49,21 @@ def _place(layout: Layout, table_rows: int | None) -> _Places:
 
 
 def _rotate(x: torch.Tensor, angles: torch.Tensor, style: str | None, start: int) -> None:
-    """Turn heads x [T, H, D] in place, by rows [T, R] of the table."""
-    turning = x if angles.shape[1] == x.shape[2] else x[..., start : start + angles.shape[1]]
-    real = widen(turning)
+    """Rotate heads x [T, H, D] in place, by rows [T, R] of the table."""
+    rotated = x if angles.shape[1] == x.shape[2] else x[..., start : start + angles.shape[1]]
+    real = widen(rotated)
     cos, sin = widen(angles).unsqueeze(1).chunk(2, -1)
     a, b = real.chunk(2, -1) if style == "neox" else (real[..., ::2], real[..., 1::2])
     a_sin, b_sin = a * sin, b * sin
     a.mul_(cos).sub_(b_sin)
     b.mul_(cos).add_(a_sin)
-    turning.copy_(real)
+    rotated.copy_(real)
 
 
 def append_kv(
     a: AttentionArgs, latent: bool, style: str | None, start: int, q_eps: float | None, k_eps: float | None
 ) -> torch.Tensor | None:
+    """Store the new tokens in the cache, and return q after its norm and RoPE, if there is a q."""
     tokens, kv_heads, _ = a.k.shape
     positions, stored, k_at, v_at = _place(
         read_layout(a, tokens), None if a.table is None else a.table.shape[0]

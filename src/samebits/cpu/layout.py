@@ -1,6 +1,6 @@
 """A batch's layout, read on the host, where a value out of range raises.
 
-A `Layout` holds values and no tensors, so the indices worked out from it serve every layer of a step.
+A `BatchLayout` holds values and no tensors, so the indices worked out from it serve every layer of a step.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ Slots = tuple[torch.Tensor, torch.Tensor]
 REMEMBERED_LAYOUTS = 4
 
 
-class Table(NamedTuple):
+class FrozenTable(NamedTuple):
     """A copy of a tensor of integers, which can be hashed."""
 
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class Table(NamedTuple):
         return np.ndarray(self.shape, self.dtype, self.data)[index].astype(np.int64)
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     """None stands for a table not in use."""
 
     tokens: int
@@ -45,10 +45,10 @@ class Layout(NamedTuple):
     capacity: int
     k_pages: tuple[int, ...]  # their number and size
     v_pages: tuple[int, ...]
-    page_table: Table
-    v_page_table: Table
-    beam_indices: Table
-    draft_mask: Table
+    page_table: FrozenTable
+    v_page_table: FrozenTable
+    beam_indices: FrozenTable
+    draft_mask: FrozenTable
 
 
 def _capacity(a: AttentionArgs, limit: int | None) -> int:
@@ -67,7 +67,7 @@ def _check_groups(a: AttentionArgs, capacity: int) -> None:
             raise ValueError(f"shared_prefix[1][{index}] is {length}; it must be from 0 to {capacity}")
 
 
-def read_layout(a: AttentionArgs, tokens: int, limit: int | None = None) -> Layout:
+def read_layout(a: AttentionArgs, tokens: int, limit: int | None = None) -> BatchLayout:
     """`limit` is the longest sequence allowed."""
     capacity = _capacity(a, limit)
     starts = list(range(tokens + 1)) if a.q_starts is None else a.q_starts.tolist()
@@ -76,12 +76,12 @@ def read_layout(a: AttentionArgs, tokens: int, limit: int | None = None) -> Layo
     if a.group_starts is not None:
         _check_groups(a, capacity)
     pages = a.k_cache.shape[:2], a.v_cache.shape[:2]
-    tables = map(Table.of, (a.page_table, a.v_page_table, a.beam_indices, a.draft_mask))
-    return Layout(tokens, tuple(starts), tuple(a.seq_lens.tolist()), capacity, *pages, *tables)
+    tables = map(FrozenTable.of, (a.page_table, a.v_page_table, a.beam_indices, a.draft_mask))
+    return BatchLayout(tokens, tuple(starts), tuple(a.seq_lens.tolist()), capacity, *pages, *tables)
 
 
-def sequences(layout: Layout) -> Iterator[tuple[int, range, int]]:
-    """Each sequence that has new tokens: its index, their rows, and its length."""
+def sequences(layout: BatchLayout) -> Iterator[tuple[int, range, int]]:
+    """For each sequence that has new tokens, yield its index, those tokens' rows, and its length."""
     for index, ((first, end), length) in enumerate(zip(pairwise(layout.starts), layout.lengths, strict=True)):
         if not 0 <= length <= layout.capacity:
             raise ValueError(f"seq_lens[{index}] is {length}; it must be from 0 to {layout.capacity}")
@@ -89,7 +89,7 @@ def sequences(layout: Layout) -> Iterator[tuple[int, range, int]]:
             yield index, range(first, end), length
 
 
-def draft_paths(layout: Layout, sequence: int, rows: range, length: int) -> np.ndarray:
+def draft_paths(layout: BatchLayout, sequence: int, rows: range, length: int) -> np.ndarray:
     """Whether each of a sequence's drafts sees each other one."""
     count, most = len(rows), min(length, 32 * layout.draft_mask.shape[1])
     if count > most:
@@ -100,7 +100,7 @@ def draft_paths(layout: Layout, sequence: int, rows: range, length: int) -> np.n
     return layout.draft_mask.at(rows.start + draft[:, None], draft // 32) >> draft % 32 & 1 == 1
 
 
-def _look_up(layout: Layout, name: str, noun: str, count: int, *at: np.ndarray) -> np.ndarray:
+def _look_up(layout: BatchLayout, name: str, noun: str, count: int, *at: np.ndarray) -> np.ndarray:
     """The entries `at` of a table whose values must be from 0 to `count` - 1."""
     values = getattr(layout, name).at(*at)
     wrong = (values < 0) | (values >= count)
@@ -110,7 +110,7 @@ def _look_up(layout: Layout, name: str, noun: str, count: int, *at: np.ndarray) 
     return values
 
 
-def slots(layout: Layout, owners: np.ndarray, positions: np.ndarray) -> tuple[Slots, Slots]:
+def slots(layout: BatchLayout, owners: np.ndarray, positions: np.ndarray) -> tuple[Slots, Slots]:
     """The indices into the first two dimensions of each cache, of `positions` in the sequences `owners`."""
     if layout.beam_indices is not None:
         width = layout.beam_indices.shape[1]

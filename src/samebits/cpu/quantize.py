@@ -28,7 +28,7 @@ def narrow(real: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def store(real: torch.Tensor, dtype: torch.dtype, scale: Scale | None) -> torch.Tensor:
-    """What to copy into a tensor of `dtype`. For 16 bits it is that copy that rounds, which spares a pass."""
+    """Return what to copy into a tensor of `dtype`. For 16 bits the copy rounds, which spares a pass."""
     if dtype not in LIMITS:
         return real
     return narrow(real if scale is None else real / spread_scale(scale, real), dtype)

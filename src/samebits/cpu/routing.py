@@ -25,12 +25,12 @@ def _scores(x: torch.Tensor, score: str) -> torch.Tensor:
     return mass / row_sum(mass).clamp(min=1)
 
 
-def _in_kept_groups(merit: torch.Tensor, groups: int, keep: int, members: int) -> torch.Tensor:
+def _in_kept_groups(rank_by: torch.Tensor, groups: int, keep: int, members: int) -> torch.Tensor:
     """The experts, in ascending order, of the `keep` groups whose best `members` have the largest sum."""
-    grouped = merit.unflatten(-1, (groups, -1))
+    grouped = rank_by.unflatten(-1, (groups, -1))
     kept = _ranking(row_sum(topk(grouped, members)[0])[..., 0])[..., :keep].sort().values
     size = grouped.shape[-1]
-    return (kept[..., None] * size + torch.arange(size, device=merit.device)).flatten(-2)
+    return (kept[..., None] * size + torch.arange(size, device=rank_by.device)).flatten(-2)
 
 
 def route(
@@ -46,9 +46,9 @@ def route(
     x = widen(logits).masked_fill(logits.isnan(), -torch.inf)
     scores = _scores(x, score)
     # Every score rises with its logit, which still tells experts apart where their scores round alike.
-    merit = x if bias is None else scores + widen(bias)
-    allowed = _in_kept_groups(merit, groups, keep_groups, 1 if bias is None else 2)
-    ids = allowed.gather(-1, topk(merit.gather(-1, allowed), k)[1])
+    rank_by = x if bias is None else scores + widen(bias)
+    allowed = _in_kept_groups(rank_by, groups, keep_groups, 1 if bias is None else 2)
+    ids = allowed.gather(-1, topk(rank_by.gather(-1, allowed), k)[1])
     weights = scores.gather(-1, ids)
     if renormalize:
         weights = weights / (row_sum(weights) + 1e-20)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from samebits.cpu.layout import REMEMBERED_LAYOUTS, Layout, Slots, draft_paths, sequences, slots
+from samebits.cpu.layout import REMEMBERED_LAYOUTS, BatchLayout, Slots, draft_paths, sequences, slots
 
 # These two bound the memory in use, and change no bit.
 STACK_KEYS = 1 << 13
@@ -47,8 +47,8 @@ class Stack(NamedTuple):
     longest: int  # the most keys that a query sees
 
 
-def _spans(layout: Layout, masking: Masking) -> Iterator[_Span]:
-    """They leave out the queries that see no key."""
+def _spans(layout: BatchLayout, masking: Masking) -> Iterator[_Span]:
+    """Yield the spans of a call. Queries that see no key are left out."""
     for index, rows, length in sequences(layout):
         cached = length - len(rows)
         if length and layout.draft_mask is None:
@@ -70,7 +70,7 @@ def _spans(layout: Layout, masking: Masking) -> Iterator[_Span]:
                     yield _Span(index, positions, [(row, 0, len(positions))])
 
 
-def _stack(layout: Layout, spans: list[_Span]) -> Stack:
+def _stack(layout: BatchLayout, spans: list[_Span]) -> Stack:
     owners, positions, seen = zip(*spans, strict=True)
     sizes = list(map(len, positions))
     sights = np.concatenate(seen)
@@ -79,7 +79,7 @@ def _stack(layout: Layout, spans: list[_Span]) -> Stack:
     return Stack(*at, torch.from_numpy(sights), int(sights[:, 2].max()))
 
 
-def _stacks(layout: Layout, masking: Masking) -> Iterator[Stack]:
+def _stacks(layout: BatchLayout, masking: Masking) -> Iterator[Stack]:
     spans, keys = [], 0
     for span in _spans(layout, masking):
         spans.append(span)
@@ -92,11 +92,11 @@ def _stacks(layout: Layout, masking: Masking) -> Iterator[Stack]:
 
 
 @functools.lru_cache(REMEMBERED_LAYOUTS)
-def _remembered_stacks(layout: Layout, masking: Masking) -> list[Stack]:
+def _remembered_stacks(layout: BatchLayout, masking: Masking) -> list[Stack]:
     return list(_stacks(layout, masking))
 
 
-def stacks(layout: Layout, masking: Masking) -> Iterable[Stack]:
+def stacks(layout: BatchLayout, masking: Masking) -> Iterable[Stack]:
     """The work of a call. Each draft lists all its keys, so many drafts are planned as they are done."""
     small = layout.draft_mask is None or layout.tokens <= REMEMBERED_DRAFTS
     return (_remembered_stacks if small else _stacks)(layout, masking)

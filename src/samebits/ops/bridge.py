@@ -1,4 +1,4 @@
-"""The way from `torch.compile` to the ops.
+"""The ops as custom operators for `torch.compile`.
 
 The compiler traces a public function as far as its flat arguments. A `Bridge` puts one `torch.library` call
 in the graph for the rest, which runs the eager code on the real tensors, and so gives the same bits.
@@ -57,7 +57,7 @@ class Bridge:
         outs: Sequence[int] = (),
         written: Sequence[torch.Tensor] = (),
     ) -> tuple[Any, ...]:
-        """The op's results, with a placeholder for any that is absent.
+        """Return the op's results, with a placeholder for any that is absent.
 
         `outs` has, for the first results, the place in `args` of the caller's tensor for it. `written` are
         the arguments that the op changes in place.
@@ -125,7 +125,7 @@ def _flatten(value: Any, lists: tuple[list[Any], ...], kind: int = _TENSOR) -> s
 
 @functools.cache
 def _filler(form: str) -> _Filler:
-    """What rebuilds a call from the operator's lists."""
+    """Return the function that rebuilds a call from the operator's lists."""
     return _build(*ast.literal_eval(form))
 
 

@@ -41,7 +41,7 @@ class Meta(NamedTuple):
 
 
 def describe(args: Iterable[Any]) -> tuple[Any, ...]:
-    """A plan's key. This runs on every call, so tensors become bare tuples and `restore` names them."""
+    """Return a plan's key. This runs on every call, so a tensor becomes a bare tuple, not a `Meta`."""
     return tuple(
         [
             None
@@ -57,6 +57,7 @@ def describe(args: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def restore(key: tuple[Any, ...]) -> list[Any]:
+    """Return the items of a key from `describe`, with each tensor's tuple as a `Meta`."""
     return [Meta(*item) if isinstance(item, tuple) else item for item in key]
 
 
@@ -66,7 +67,7 @@ def strides_of(metas: Any) -> Any:
 
 
 def as_scale(value: Any) -> Any:
-    """Numbers as Python floats, which is how kernels take a scale by value."""
+    """Convert a number to a Python float, which is how kernels take a scale by value."""
     return float(value) if isinstance(value, _NUMBERS) else value
 
 
@@ -115,9 +116,16 @@ def need_pair(name: str, value: Any, parts: str) -> Any:
     return value
 
 
-def need_bound(name: str, value: Any) -> None:
-    if value is not None and not (isinstance(value, Integral) and int(value) >= 0):
-        raise ValueError(f"{name} is {value!r}; it must be an integer of at least 0, or None")
+def need_bound(name: str, value: Any, least: int = 0) -> None:
+    """Raise unless `value` is None, which means no bound, or an integer of at least `least`."""
+    if value is not None and not (isinstance(value, Integral) and int(value) >= least):
+        raise ValueError(f"{name} is {value!r}; it must be an integer of at least {least}, or None")
+
+
+def need_record(name: str, value: Any, kind: type) -> None:
+    """Raise unless `value` is a `kind`, which is one of the public records such as `Norm`."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a samebits.{kind.__name__}")
 
 
 def need_rows(name: str, meta: Any, dtypes: Collection[torch.dtype]) -> None:

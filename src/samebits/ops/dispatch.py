@@ -1,4 +1,4 @@
-"""The way from a public function to its eager code, to `torch.compile`, or to autograd."""
+"""Dispatch of a public function's call: to its eager code, to `torch.compile`, or to autograd."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,7 +34,7 @@ class Op:
         self._options, self._outs, self._cached = options, outs, cached
 
     def call(self, args: tuple[Any, ...], options: Any) -> Any:
-        """What `run` returns. Under `torch.compile`, a placeholder stands for a result that is absent."""
+        """Return what `run` returns. Under `torch.compile`, a placeholder stands for an absent result."""
         if is_compiling():
             return self._trace(args, options)
         if is_grad_enabled() and needs_gradient(args):

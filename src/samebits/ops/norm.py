@@ -3,6 +3,7 @@
 import torch
 
 from samebits.operands import Norm
+from samebits.ops.checks import need_record
 from samebits.ops.dispatch import Op
 from samebits.ops.norm_quantize import BRIDGE, OPTION_NAMES, run
 
@@ -13,7 +14,7 @@ def rms_norm(
     x: torch.Tensor, norm: Norm, *, out: torch.Tensor | None = None, pdl: str = "safe"
 ) -> torch.Tensor:
     """RMSNorm over the last dimension of x [..., K], in float32 and rounded once. `out` may be x."""
-    if not isinstance(norm, Norm):
-        raise TypeError(f"norm is a {type(norm).__name__}; it must be a samebits.Norm")
+    need_record("norm", norm, Norm)
     args, options = (x, norm.weight, None, out), (norm.eps, None, pdl)
-    return _RMS_NORM.call(args, options)[0]
+    result, _ = _RMS_NORM.call(args, options)
+    return result

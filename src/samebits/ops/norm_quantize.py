@@ -37,18 +37,24 @@ from samebits.ops.launch import (
 DYNAMIC_SCALES = ("token", "group")
 
 
+class Options(NamedTuple):
+    eps: float | None  # None for no norm
+    mode: str | None  # how to quantise: "static", "token", "group", or None for not at all
+    pdl: str
+
+
 def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
-    """`args` are a `RowsArgs`. With options (eps, mode, pdl): normalise if eps, then quantise if mode."""
+    """Return the output and its scale. `args` and `options` are in the order of `RowsArgs` and `Options`."""
     return _plan(describe(args), options).run(*args)
 
 
 def plan_norm_quantize(x: Meta, weight: Any, scale: Any, options: tuple[Any, ...]) -> "NormQuantizePlan":
-    """The plan for an op that normalises or quantises its own input."""
+    """Return the plan for an op that normalises or quantises its own input."""
     return _plan((x, weight, scale, None), options)
 
 
 class NormQuantizePlan(NamedTuple):
-    options: tuple[Any, ...]
+    options: Options
     out: Meta
     scales: Meta | None
     launch: Launch | None = None
@@ -65,20 +71,21 @@ class NormQuantizePlan(NamedTuple):
         if self.uneven:
             result, scale = run((x.contiguous(), weight, scale, None), self.options)
         else:
-            eps, mode, _ = self.options
-            result, scale = quantize_rows(x if eps is None else rms_norm(x, weight, eps), mode, scale)
+            normed = x if self.options.eps is None else rms_norm(x, weight, self.options.eps)
+            result, scale = quantize_rows(normed, self.options.mode, scale)
         return out.copy_(result), scale
 
 
 def run_traceable(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
-    """Without a static scale among the results, since an operator may not return its argument."""
-    out, scale = _plan(describe(args), options).run(*args)
-    return out, scale if args[2] is None else None
+    """Like `run`, but return None for a static scale, since a torch operator may not return its argument."""
+    x, weight, static_scale, out = args
+    out, scale = _plan(describe(args), options).run(x, weight, static_scale, out)
+    return out, scale if static_scale is None else None
 
 
 def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
     plan, x = _plan(describe_example(args), example(options)), args[0]
-    return (x.shape, plan.out), plan.scales and (_scale_shape(x.shape, options[1]), plan.scales)
+    return (x.shape, plan.out), plan.scales and (_scale_shape(x.shape, plan.options.mode), plan.scales)
 
 
 BRIDGE = Bridge("rows", run_traceable, _results, 2)
@@ -90,7 +97,7 @@ def _scale_shape(shape: torch.Size, mode: str | None) -> tuple[int, ...]:
 
 
 def _scale_layout(x: Meta, mode: str | None) -> Meta | None:
-    """The scales that quantising x finds, if it finds any."""
+    """Describe the scales that quantising x computes, or return None if it computes none."""
     return (
         Meta.fresh(_scale_shape(x.shape, mode), torch.float32, x.device) if mode in DYNAMIC_SCALES else None
     )
@@ -98,7 +105,8 @@ def _scale_layout(x: Meta, mode: str | None) -> Meta | None:
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> NormQuantizePlan:
-    (x, weight, scale, out), (eps, mode, pdl) = restore(key), options
+    (x, weight, scale, out), options = restore(key), Options(*options)
+    eps, mode, pdl = options
     need_choice("pdl", pdl, PDL_MODES)
     need_rows("x", x, FLOATS)
     k, leading, device = x.shape[-1], len(x.shape) - 1, x.device

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.cpu import sample as reference
+from samebits.cpu import sample as cpu_sample
 from samebits.kernels.sample.kernel import (
     BLOCK,
     PLANES,
@@ -25,6 +25,8 @@ from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate, cdiv
 from samebits.settings import SETTINGS, check_setting
 
 MAX_VOCABULARY = 1 << 20
+# `logprobs` takes a temperature, and none of the settings that follow it.
+_NO_OTHER_SETTINGS = (None,) * (len(SETTINGS) - 1)
 _DTYPES = {float: (torch.float32,), int: (torch.int64, torch.int32), bool: (torch.bool, *INDEX)}
 
 
@@ -68,8 +70,9 @@ def logprobs(
     """The float32 log-probability of tokens [R] under logits [R, V], with the bits that `sample` gives."""
     if not isinstance(tokens, torch.Tensor):
         raise TypeError(f"tokens is a {type(tokens).__name__}; it must be a tensor")
-    args = (logits, temperature, *[None] * 7, tokens, None, None)
-    return _LOGPROBS.call(args, pdl)[1]
+    args = (logits, temperature, *_NO_OTHER_SETTINGS, tokens, None, None)
+    _, scores = _LOGPROBS.call(args, pdl)
+    return scores
 
 
 def _as_tensor(name: str, value: Any, logits: Any) -> Any:
@@ -80,15 +83,18 @@ def _as_tensor(name: str, value: Any, logits: Any) -> Any:
 
 
 def _run(args: tuple[Any, ...], pdl: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """`args` are the fields of `SampleArgs` but the last, and a setting may be a number."""
-    logits, (given, tokens, scores) = args[0], args[-3:]
+    """Return tokens and log-probabilities. `args` are a `SampleArgs` with no scratch, as a bare tuple.
+
+    A setting may still be a number here.
+    """
+    logits, *given_settings, given, tokens, scores = args
     settings = [
         value if value is None or isinstance(value, torch.Tensor) else _as_tensor(name, value, logits)
-        for name, value in zip(SETTINGS, args[1:-3], strict=True)
+        for name, value in zip(SETTINGS, given_settings, strict=True)
     ]
     plan = _plan(describe((logits, *settings, given, tokens, scores)), pdl)
-    tokens = allocate(plan.out[0]) if tokens is None else tokens
-    scores = allocate(plan.out[1]) if scores is None else scores
+    tokens = allocate(plan.tokens) if tokens is None else tokens
+    scores = allocate(plan.scores) if scores is None else scores
     if plan.blocks is not None:
         pointers = (logits, *settings, given, tokens, scores, allocate(plan.blocks))
         for step in plan.launches:
@@ -100,26 +106,28 @@ def _run(args: tuple[Any, ...], pdl: str) -> tuple[torch.Tensor, torch.Tensor]:
                 check_setting(name, value)
         temperature, tempered = named["temperature"], named["tempered"]
         if given is None:
-            given = tokens.copy_(reference.pick(logits, **named))
+            given = tokens.copy_(cpu_sample.pick(logits, **named))
             temperature = None if temperature is None or tempered is None else temperature * tempered
-        scores.copy_(reference.logprobs(logits, given, temperature))
+        scores.copy_(cpu_sample.logprobs(logits, given, temperature))
     return tokens, scores
 
 
 def _results(args: tuple[Any, ...], pdl: str) -> Results:
     """A number is checked when the op runs, so that the graph serves any seed or position."""
-    settings = [value if isinstance(value, torch.Tensor) else None for value in args[1:-3]]
-    plan = _plan(describe_example((args[0], *settings, *args[-3:])), pdl)
-    return [(args[0].shape[:1], meta) for meta in plan.out]
+    logits, *settings, given, tokens, scores = args
+    settings = [value if isinstance(value, torch.Tensor) else None for value in settings]
+    plan = _plan(describe_example((logits, *settings, given, tokens, scores)), pdl)
+    return (logits.shape[:1], plan.tokens), (logits.shape[:1], plan.scores)
 
 
 _BRIDGE = Bridge("sample", _run, _results, 2)
-_SAMPLE = Op("sample", _run, _BRIDGE, "pdl", [-2, -1])
+_SAMPLE = Op("sample", _run, _BRIDGE, "pdl", outs=[-2, -1])
 _LOGPROBS = Op("logprobs", _run, _BRIDGE, "pdl")
 
 
 class _Plan(NamedTuple):
-    out: tuple[Meta, Meta]
+    tokens: Meta
+    scores: Meta
     blocks: Meta | None = None
     launches: tuple[Launch, ...] = ()
 
@@ -141,19 +149,17 @@ def _plan(key: tuple[Any, ...], pdl: str) -> _Plan:
     for name, meta, dtypes in by_row:
         if meta is not None:
             need_tensor(name, meta, dtypes, [rows], device)
-    out = (
-        m.tokens or Meta.fresh([rows], torch.int32, device),
-        m.logprobs or Meta.fresh([rows], torch.float32, device),
-    )
+    tokens = m.tokens or Meta.fresh([rows], torch.int32, device)
+    scores = m.logprobs or Meta.fresh([rows], torch.float32, device)
     target = launch.target_of(device)
     if target is None or not rows:
-        return _Plan(out)
+        return _Plan(tokens, scores)
 
     blocks = cdiv(vocabulary, BLOCK.value)
     config = SampleConfig(vocabulary, blocks, target.overlaps(pdl))
-    constants = (strides_of(m._replace(tokens=out[0], logprobs=out[1])), config)
+    constants = (strides_of(m._replace(tokens=tokens, logprobs=scores)), config)
     launches = (
         Launch(survey_kernel, (rows * cdiv(blocks, SURVEY_BLOCKS.value),), constants, device, target),
         Launch(pick_kernel, (rows,), constants, device, target, warps=8),
     )
-    return _Plan(out, Meta.fresh((rows, PLANES, blocks), torch.float32, device), launches)
+    return _Plan(tokens, scores, Meta.fresh((rows, PLANES, blocks), torch.float32, device), launches)

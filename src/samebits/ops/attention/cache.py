@@ -8,7 +8,7 @@ import torch
 from samebits.attention_args import AttentionArgs
 from samebits.kernels.attention.batch import BatchSizes
 from samebits.operands import BYTES, FLOATS, HALVES, Rope, norm_parts
-from samebits.ops.checks import Meta, need_bound, need_one_scale, need_tensor, strides_of
+from samebits.ops.checks import Meta, need_bound, need_one_scale, need_record, need_tensor, strides_of
 from samebits.ops.launch import cdiv
 
 INDEX = (torch.int32, torch.int64)
@@ -50,7 +50,7 @@ def check_scale(name: str, scale: Any, shape: Sequence[int], device: torch.devic
 
 
 def scale_strides(scale: Any, rank: int) -> tuple[int, ...]:
-    """With 0 along which the scale repeats."""
+    """Return a scale's strides, with 0 for each dimension along which it repeats."""
     given = scale.strides if isinstance(scale, Meta) and scale.shape.numel() > 1 else ()
     return (0,) * (rank - len(given)) + given
 
@@ -76,7 +76,7 @@ def _check_storage(m: AttentionArgs, new: Meta, sequences: int, latent: bool) ->
 
 
 def _check_tables(m: AttentionArgs, sequences: int, latent: bool) -> int:
-    """The positions that the cache or its tables have room for."""
+    """Check the page tables, and return how many positions a sequence has room for."""
     size = m.k_cache.shape[1]
     if m.v_page_table is not None and (m.page_table is None or latent):
         raise ValueError("v_page_table is given; it needs a page_table, and a v_cache that is not in k_cache")
@@ -132,34 +132,33 @@ class RopeOptions(NamedTuple):
 
 
 def rope_parts(rope: Rope | None) -> tuple[tuple[Any, Any, Any], tuple[Any, ...]]:
-    """The table, q_weight and k_weight for a kernel's arguments, and the fields of its `RopeOptions`."""
+    """Return a `Rope`'s tensors (table, q_weight, k_weight), and the fields of its `RopeOptions`."""
     if rope is None:
         return (None, None, None), ()
-    if not isinstance(rope, Rope):
-        raise TypeError(f"rope is a {type(rope).__name__}; it must be a samebits.Rope")
+    need_record("rope", rope, Rope)
     q_weight, q_eps = norm_parts(rope.q_norm, "rope.q_norm")
     k_weight, k_eps = norm_parts(rope.k_norm, "rope.k_norm")
     return (rope.table, q_weight, k_weight), (rope.style, rope.start, q_eps, k_eps)
 
 
-def check_new_tokens(m: AttentionArgs, like: Meta, turning: RopeOptions) -> None:
+def check_new_tokens(m: AttentionArgs, like: Meta, rope_options: RopeOptions) -> None:
     """Check the k, v and RoPE in `m` against its cache, and against the dtype and tokens of `like`."""
     (kv_heads, d), dv = m.k_cache.shape[2:], m.v_cache.shape[3]
     need_tensor("k", m.k, [like.dtype], [like.shape[0], kv_heads, d], like.device)
     need_tensor("v", m.v, [like.dtype], [like.shape[0], kv_heads, dv], like.device)
     if m.table is not None:
         need_tensor("rope.table", m.table, [torch.float32], device=like.device)
-        if turning.start + m.table.shape[1] > d:
+        if rope_options.start + m.table.shape[1] > d:
             raise ValueError(
-                f"rope.table is {m.table.shape[1]} wide from column {turning.start}; it must end by the head "
-                f"size, {d}"
+                f"rope.table is {m.table.shape[1]} wide from column {rope_options.start}; it must end by "
+                f"the head size, {d}"
             )
     for name, weight in (("rope.q_norm.weight", m.q_weight), ("rope.k_norm.weight", m.k_weight)):
         if weight is not None:
             need_tensor(name, weight, FLOATS, [d], like.device)
 
 
-def cache_fields(m: AttentionArgs, latent: bool, turning: RopeOptions, pdl: bool) -> dict[str, Any]:
+def cache_fields(m: AttentionArgs, latent: bool, rope_options: RopeOptions, pdl: bool) -> dict[str, Any]:
     """The fields of a `CacheConfig`."""
     return {
         "kv_heads": m.k_cache.shape[2],
@@ -171,16 +170,19 @@ def cache_fields(m: AttentionArgs, latent: bool, turning: RopeOptions, pdl: bool
         "v_by_token": by_token(m.v_scale),
         "mask_words": 0 if m.draft_mask is None else m.draft_mask.shape[1],
         "rotary": 0 if m.table is None else m.table.shape[1],
-        "rope_start": turning.start,
-        "neox": turning.style == "neox",
-        "q_eps": turning.q_eps,
-        "k_eps": turning.k_eps,
+        "rope_start": rope_options.start,
+        "neox": rope_options.style == "neox",
+        "q_eps": rope_options.q_eps,
+        "k_eps": rope_options.k_eps,
         "pdl": pdl,
     }
 
 
 def cache_strides(m: AttentionArgs) -> AttentionArgs:
-    """The strides of `m`, less the tables' first: that is in `BatchSizes`, so a new width compiles nothing."""
+    """Return the strides of `m`, without the page tables' row strides.
+
+    Those are in `BatchSizes`, so that a new table width compiles nothing.
+    """
     return strides_of(m)._replace(
         page_table=m.page_table and m.page_table.strides[1:],
         v_page_table=m.v_page_table and m.v_page_table.strides[1:],
@@ -193,7 +195,7 @@ def cache_strides(m: AttentionArgs) -> AttentionArgs:
 
 
 def count_tiles(m: AttentionArgs, batch: BatchSizes, rows: int, weight: int) -> int:
-    """The grid that `locate` expects, for tiles of `rows` where a token is `weight` rows."""
+    """Return the number of tiles that `locate` expects, where a tile has `rows` and a token `weight`."""
     if m.q_starts is None:
         return batch.sequences * cdiv(weight, rows)
     return batch.tokens * weight // rows + batch.sequences + 1

@@ -17,10 +17,11 @@ _FIRST_COLUMNS = "first columns of k_cache"
 
 
 def send(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[torch.Tensor]]:
-    """The fields of an `AttentionArgs` as the compiler is to see them, and the tensors that are written."""
-    width = _latent_width(args[1], args[2])
+    """Return an `AttentionArgs`' fields as the compiler is to see them, and the tensors that are written."""
+    q, k_cache, v_cache, *rest = args
+    width = _latent_width(k_cache, v_cache)
     if width is not None:
-        args = (*args[:2], (_FIRST_COLUMNS, width), *args[3:])
+        args = (q, k_cache, (_FIRST_COLUMNS, width), *rest)
     a = AttentionArgs(*args)
     if a.k is not None:
         _check_written(a.k_cache, a.v_cache)
@@ -37,10 +38,10 @@ def caches_written(args: tuple[Any, ...]) -> list[torch.Tensor]:
 
 
 def receive(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], bool]:
-    """The arguments that `send` was given, and whether their cache is latent."""
-    k_cache, v_cache = args[1:3]
+    """Return the arguments that `send` was given, and whether their cache is latent."""
+    q, k_cache, v_cache, *rest = args
     if isinstance(v_cache, tuple) and v_cache[:1] == (_FIRST_COLUMNS,):
-        return (*args[:2], k_cache.narrow(3, 0, v_cache[1]), *args[3:]), True
+        return (q, k_cache, k_cache.narrow(3, 0, v_cache[1]), *rest), True
     return args, False
 
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 
 from samebits.attention_args import AttentionArgs
-from samebits.cpu.attention import Masking
+from samebits.cpu.spans import Masking
 from samebits.kernels.attention.batch import BatchSizes, pack
 from samebits.kernels.attention.kernel import AttentionConfig, attention_kernel
 from samebits.kernels.attention.key_lanes import TILE
 from samebits.kernels.attention.merge import FoldConfig, merge_kernel
 from samebits.ops.attention import rule as attention_rule
 from samebits.ops.attention.cache import MAX_LENGTH, RopeOptions, cache_fields, cache_strides, count_tiles
-from samebits.ops.attention.rule import Pass, Problem
+from samebits.ops.attention.rule import AttentionProblem, Pass
 from samebits.ops.checks import Meta
 from samebits.ops.launch import Launch, Target, cdiv, next_power_of_2
 
@@ -23,23 +23,23 @@ MAX_GRID_HEIGHT = 65535
 FUSED_ROWS = 32
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     """The arguments of `attention` that are not tensors or scales."""
 
     masking: Masking
-    latent: bool
     out_dtype: torch.dtype | None
     return_lse: bool
     max_seq_len: int | None
     max_q_len: int | None
-    turning: RopeOptions
+    rope_options: RopeOptions
     pdl: str
+    latent: bool  # v_cache is a view of k_cache's first columns
 
 
-def _problem(m: AttentionArgs, batch: BatchSizes, o: Options) -> Problem:
+def _problem(m: AttentionArgs, batch: BatchSizes, o: AttentionOptions) -> AttentionProblem:
     (kv_heads, dv), d, size = m.v_cache.shape[2:], m.q.shape[2], m.k_cache.dtype.itemsize
     longest = 1 if m.q_starts is None else o.max_q_len or batch.tokens
-    return Problem(
+    return AttentionProblem(
         tokens=batch.tokens,
         sequences=batch.sequences,
         longest=longest if m.draft_mask is None else min(longest, 32 * m.draft_mask.shape[1]),
@@ -56,9 +56,13 @@ def _problem(m: AttentionArgs, batch: BatchSizes, o: Options) -> Problem:
 
 
 def _config(
-    m: AttentionArgs, p: Problem, o: Options, passes: list[Pass], index: int, pdl: bool
+    m: AttentionArgs, p: AttentionProblem, o: AttentionOptions, passes: list[Pass], index: int, pdl: bool
 ) -> AttentionConfig:
-    fields, step, caches = cache_fields(m, o.latent, o.turning, pdl), passes[index], (m.k_cache, m.v_cache)
+    fields, step, caches = (
+        cache_fields(m, o.latent, o.rope_options, pdl),
+        passes[index],
+        (m.k_cache, m.v_cache),
+    )
     scale, softcap, causal, window, chunk = o.masking
     run = math.gcd(fields["page_size"], TILE.value)
     dense = all(cache.strides[3] == 1 for cache in caches)
@@ -106,7 +110,7 @@ def _grid(m: AttentionArgs, batch: BatchSizes, splits: int, c: AttentionConfig) 
 
 
 def _merge(m: AttentionArgs, batch: BatchSizes, c: AttentionConfig, target: Target) -> Launch:
-    """A few rows are spread over many threads, for latency. Many rows keep their loads 16 bytes wide."""
+    """Plan the merge. Few rows are spread over many threads for latency, and many keep 16-byte loads."""
     width, heads = next_power_of_2(c.dv), c.kv_heads * c.group
     few = batch.tokens * heads * width <= 512 * target.sms
     rows, slots = 1 if few else max(512 // width, 1), max(next_power_of_2(batch.slots), 8)
@@ -125,9 +129,9 @@ def _merge(m: AttentionArgs, batch: BatchSizes, c: AttentionConfig, target: Targ
 
 
 def plan_launches(
-    m: AttentionArgs, batch: BatchSizes, o: Options, target: Target
+    m: AttentionArgs, batch: BatchSizes, o: AttentionOptions, target: Target
 ) -> tuple[Meta | None, tuple[Launch, ...]] | None:
-    """The scratch and the launches, or None if the new tokens are to be appended by a kernel of their own."""
+    """Return the scratch and the launches, or None if a kernel of its own must append the new tokens."""
     p = _problem(m, batch, o)
     # A beam may read another's new token, which one launch could not wait for.
     if m.k is not None and (p.longest * p.group > FUSED_ROWS or p.wide or m.beam_indices is not None):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.cpu import merge as reference
+from samebits.cpu import merge as cpu_merge
 from samebits.kernels.attention.merge import MergeArgs, MergeConfig, merge_states_kernel
 from samebits.operands import FLOATS
 from samebits.ops import launch
@@ -66,7 +66,7 @@ def _run(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor,
         stacks = (torch.stack(list(outs)), torch.stack(flat), None)
         real, lse = _run(stacks, (1, True, log_base, out.dtype, pdl))
     else:
-        real, lse = reference.merge_states(list(outs), flat, as_python(log_base))
+        real, lse = cpu_merge.merge_states(list(outs), flat, as_python(log_base))
     return out.copy_(real), lse.view(plan.lse.shape)
 
 
@@ -88,7 +88,7 @@ class _Plan(NamedTuple):
 
 
 def _unstack(name: str, stack: Meta) -> tuple[Meta, int]:
-    """One state of a stack, and the stride to the next."""
+    """Return the description of one state of a stack, and the stride to the next."""
     if len(stack.shape) < 2:
         raise ValueError(
             f"{name} has shape {list(stack.shape)}; it must have the states along its first dimension"

@@ -7,12 +7,13 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 
 from samebits.attention_args import AttentionArgs
-from samebits.cpu import attention as reference
+from samebits.cpu import attention as cpu_attention
 from samebits.cpu.quantize import store
+from samebits.cpu.spans import Masking
 from samebits.kernels.attention.batch import BatchSizes
 from samebits.operands import BYTES, FLOATS, FP8, HALVES, Rope, Scale
 from samebits.ops import launch
-from samebits.ops.attention.append import APPEND_FIELDS, AppendPlan, plan_append
+from samebits.ops.attention.append import AppendPlan, plan_append
 from samebits.ops.attention.cache import (
     INDEX,
     RopeOptions,
@@ -23,7 +24,7 @@ from samebits.ops.attention.cache import (
     rope_parts,
 )
 from samebits.ops.attention.cache_bridge import receive
-from samebits.ops.attention.launches import Options, plan_launches
+from samebits.ops.attention.launches import AttentionOptions, plan_launches
 from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import (
     Meta,
@@ -40,9 +41,6 @@ from samebits.ops.checks import (
 from samebits.ops.dispatch import Op
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate
 from samebits.settings import as_python
-
-_K_SCALE, _V_SCALE, _NEW, _OUT = map(AttentionArgs._fields.index, ("k_scale", "v_scale", "k", "out"))
-_NOTHING_NEW = (None,) * (APPEND_FIELDS - _NEW)
 
 
 @overload
@@ -94,50 +92,62 @@ def attention(  # type: ignore[misc]
     `shared_prefix`, `max_seq_len` and `max_q_len` save work, and change no bit. The manual's page on
     attention describes every argument.
     """
-    (table, q_weight, k_weight), turning = rope_parts(rope)
+    (table, q_weight, k_weight), rope_options = rope_parts(rope)
     k, v = (None, None) if new_kv is None else need_pair("new_kv", new_kv, "(k, v)")
     starts = lens = None
     if shared_prefix is not None:
         starts, lens = need_pair("shared_prefix", shared_prefix, "(group starts, prefix lengths)")
     if not (k_scale is v_scale is q_scale is out_scale is None):
         k_scale, v_scale, q_scale, out_scale = map(as_scale, (k_scale, v_scale, q_scale, out_scale))
-    # In the order of `AttentionArgs`, which would cost more to make.
+    # These are in the order of `AttentionArgs` and `AttentionOptions`. Named tuples would take longer to
+    # make, and longer for Triton's launcher to read.
     args = (
         q, k_cache, v_cache, seq_lens, page_table, v_page_table, q_starts, k_scale, v_scale, draft_mask,
         k, v, table, q_weight, k_weight, q_scale, sinks, beam_indices, starts, lens, out_scale,
         out, None, workspace,
     )  # fmt: skip
     masking = (scale, softcap, causal, window, chunk)
-    options = (masking, out_dtype, return_lse, max_seq_len, max_q_len, turning, pdl)
-    results = _ATTENTION.call(args, options)
-    return results if return_lse else results[0]
+    options = (masking, out_dtype, return_lse, max_seq_len, max_q_len, rope_options, pdl)
+    result, lse = _ATTENTION.call(args, options)
+    return (result, lse) if return_lse else result
 
 
 def _run(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
-    latent = is_latent(args[1], args[2])
-    if latent and args[_V_SCALE] is None:
-        args = (*args[:_V_SCALE], args[_K_SCALE], *args[_V_SCALE + 1 :])
+    """Return out and the lse. `args` and `options` are in the order of their named tuples."""
+    (
+        q, k_cache, v_cache, seq_lens, page_table, v_page_table, q_starts, k_scale, v_scale, draft_mask,
+        k, v, table, q_weight, k_weight, q_scale, sinks, beam_indices, starts, lens, out_scale,
+        out, lse, workspace,
+    ) = args  # fmt: skip
+    latent = is_latent(k_cache, v_cache)
     plan = _plan(describe(args), latent, options)
-    inputs, out, workspace = args[:_OUT], args[_OUT], args[-1]
+    if latent and v_scale is None:
+        v_scale = k_scale
     if plan.append is not None:
-        new = inputs[:APPEND_FIELDS]
-        turned = plan.append.run(new if plan.append.out else (None, *new[1:]))
-        inputs = (new[0] if turned is None else turned, *new[1:_NEW], *_NOTHING_NEW, *inputs[APPEND_FIELDS:])
+        rotated = plan.append.run((
+            q if plan.append.out else None, k_cache, v_cache, seq_lens, page_table, v_page_table, q_starts,
+            k_scale, v_scale, draft_mask, k, v, table, q_weight, k_weight,
+        ))  # fmt: skip
+        q = q if rotated is None else rotated
+        k = v = table = q_weight = k_weight = None
 
     if out is None:
         out = allocate(plan.out)
-    lse = None if plan.lse is None else allocate(plan.lse)
+    if plan.lse is not None:
+        lse = allocate(plan.lse)
+    states = plan.states and (allocate(plan.states) if workspace is None else workspace.view(torch.float32))
+    pointers = (
+        q, k_cache, v_cache, seq_lens, page_table, v_page_table, q_starts, k_scale, v_scale, draft_mask,
+        k, v, table, q_weight, k_weight, q_scale, sinks, beam_indices, starts, lens, out_scale,
+        out, lse, states,
+    )  # fmt: skip
     if plan.launches:
-        states = plan.states and (
-            allocate(plan.states) if workspace is None else workspace.view(torch.float32)
-        )
-        pointers = (*inputs, out, lse, states)
         for step in plan.launches:
             step(pointers)
     elif len(out):
-        a, o = AttentionArgs(*inputs), _named(latent, options)
-        real, real_lse = reference.attention(a, o.masking, o.max_seq_len)
-        out.copy_(store(real, out.dtype, a.out_scale))
+        o = _name_options(latent, options)
+        real, real_lse = cpu_attention.attention(AttentionArgs(*pointers), o.masking, o.max_seq_len)
+        out.copy_(store(real, out.dtype, out_scale))
         lse = real_lse if o.return_lse else None
     return out, lse
 
@@ -147,21 +157,13 @@ class _Plan(NamedTuple):
     lse: Meta | None
     states: Meta | None = None
     launches: tuple[Launch, ...] = ()
-    append: AppendPlan | None = None  # where a fused input takes a launch of its own
+    append: AppendPlan | None = None  # set if `new_kv` is appended by a launch of its own
 
 
-def _named(latent: bool, options: tuple[Any, ...]) -> Options:
-    masking, out_dtype, return_lse, max_seq_len, max_q_len, turning, pdl = as_python(options)
-    return Options(
-        reference.Masking(*masking),
-        latent,
-        out_dtype,
-        return_lse,
-        max_seq_len,
-        max_q_len,
-        RopeOptions(*turning),
-        pdl,
-    )
+def _name_options(latent: bool, options: tuple[Any, ...]) -> AttentionOptions:
+    masking, out_dtype, return_lse, max_seq_len, max_q_len, rope_options, pdl = as_python(options)
+    masking, rope_options = Masking(*masking), RopeOptions(*rope_options)
+    return AttentionOptions(masking, out_dtype, return_lse, max_seq_len, max_q_len, rope_options, pdl, latent)
 
 
 def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
@@ -171,24 +173,22 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
 
 
 _BRIDGE = Bridge("attention", lambda args, options: _run(receive(args)[0], options), _results, 2)
-_MASKING = ("scale", "softcap", "causal", "window", "chunk")
-_OPTIONS = (_MASKING, "out_dtype", "return_lse", "max_seq_len", "max_q_len", "rope", "pdl")
-_ATTENTION = Op("attention", _run, _BRIDGE, _OPTIONS, [_OUT], cached=True)
+_OPTIONS = (Masking._fields, "out_dtype", "return_lse", "max_seq_len", "max_q_len", "rope", "pdl")
+_ATTENTION = Op("attention", _run, _BRIDGE, _OPTIONS, outs=[AttentionArgs._fields.index("out")], cached=True)
 
 
 def _out_shape(m: AttentionArgs) -> tuple[int, ...]:
     return *m.q.shape[:2], m.v_cache.shape[3]
 
 
-def _check_masking(m: AttentionArgs, masking: reference.Masking) -> None:
+def _check_masking(m: AttentionArgs, masking: Masking) -> None:
     scale, softcap, causal, window, chunk = masking
     if scale is not None and not (isinstance(scale, int | float) and math.isfinite(scale)):
         raise ValueError(f"scale is {scale!r}; it must be a finite number")
     if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < 2.0**100):
         raise ValueError(f"softcap is {softcap!r}; it must be a finite number above 0, or None")
-    for name, size in (("window", window), ("chunk", chunk)):
-        if size is not None and not (isinstance(size, int) and size >= 1):
-            raise ValueError(f"{name} is {size!r}; it must be an integer of at least 1, or None")
+    need_bound("window", window, least=1)
+    need_bound("chunk", chunk, least=1)
     for name, value in (("window", window), ("chunk", chunk), ("draft_mask", m.draft_mask)):
         if value is not None and not causal:
             raise ValueError(f"{name} is given with causal=False; it needs causal attention")
@@ -211,7 +211,7 @@ def _check_sharing(m: AttentionArgs, batch: BatchSizes) -> BatchSizes:
     return batch
 
 
-def _check(m: AttentionArgs, o: Options) -> BatchSizes:
+def _check(m: AttentionArgs, o: AttentionOptions) -> BatchSizes:
     need_choice("pdl", o.pdl, PDL_MODES)
     need_tensor("q", m.q, (*HALVES, FP8) if m.k is None else HALVES, ["T", "Hq", "D"])
     batch = check_cache(m, "q", o.latent, o.max_seq_len)
@@ -219,10 +219,10 @@ def _check(m: AttentionArgs, o: Options) -> BatchSizes:
     if heads % kv_heads or not heads:
         raise ValueError(f"q has {heads} heads; it must have a multiple of k_cache's {kv_heads}")
     if m.k is not None:
-        check_new_tokens(m, m.q, o.turning)
+        check_new_tokens(m, m.q, o.rope_options)
     elif m.table is not None:
         raise ValueError(
-            "rope is given without new_kv; it turns the new keys with the queries, and needs both"
+            "rope is given without new_kv; it rotates the new keys with the queries, and needs both"
         )
     check_scale("q_scale", m.q_scale, m.q.shape[:2], device)
     if m.sinks is not None:
@@ -238,10 +238,13 @@ def _check(m: AttentionArgs, o: Options) -> BatchSizes:
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(key: tuple[Any, ...], latent: bool, options: tuple[Any, ...]) -> _Plan:
-    return _make_plan(AttentionArgs(*restore(key)), _named(latent, options))
+    m = AttentionArgs(*restore(key))
+    if latent and m.v_scale is None:
+        m = m._replace(v_scale=m.k_scale)
+    return _make_plan(m, _name_options(latent, options))
 
 
-def _make_plan(m: AttentionArgs, o: Options) -> _Plan:
+def _make_plan(m: AttentionArgs, o: AttentionOptions) -> _Plan:
     batch = _check(m, o)
     shape, device = _out_shape(m), m.q.device
     usual = FP8 if m.out_scale is not None else torch.bfloat16 if m.q.dtype == FP8 else m.q.dtype
@@ -254,9 +257,9 @@ def _make_plan(m: AttentionArgs, o: Options) -> _Plan:
     target = launch.target_of(device)
     planned = plan_launches(m._replace(out=out), batch, o, target) if target and batch.tokens else None
     if planned is None and m.k is not None:
-        append = plan_append(m._replace(q=m.table and m.q), o.latent, o.turning, o.pdl)
+        append = plan_append(m._replace(q=m.table and m.q), o.latent, o.rope_options, o.pdl)
         appended = m._replace(q=append.out or m.q, k=None, v=None, table=None, q_weight=None, k_weight=None)
-        return _make_plan(appended, o._replace(turning=RopeOptions()))._replace(append=append)
+        return _make_plan(appended, o._replace(rope_options=RopeOptions()))._replace(append=append)
     if planned is None:
         return _Plan(out, lse)
     states, launches = planned

@@ -1,6 +1,7 @@
 """How `attention` is cut up on a GPU.
 
-The number of lanes is numerics, and follows from the cache's heads alone. The passes are schedule.
+The number of lanes affects the result's bits, so it follows from the cache's heads and type alone. The passes
+affect only speed, and follow the batch.
 """
 
 from typing import NamedTuple
@@ -24,7 +25,7 @@ SHORT_CONTEXT = 2048
 RAGGED_KEYS, RAGGED_BLOCKS = 1100, 8
 
 
-class Problem(NamedTuple):
+class AttentionProblem(NamedTuple):
     tokens: int
     sequences: int
     longest: int  # the most tokens of one sequence
@@ -33,14 +34,14 @@ class Problem(NamedTuple):
     groups: int  # with a shared prefix, or 0
     drafts: bool
     kv_heads: int
-    group: int
+    group: int  # query heads for each KV head
     d: int
     dv: int
     itemsize: int  # of the cache
 
     @property
     def wide(self) -> bool:
-        """MLA's head, which is read once as key and value."""
+        """Whether this is MLA's head, which is read once as key and value."""
         return self.d > MAX_HEAD_SIZE
 
     @property
@@ -64,21 +65,21 @@ class Pass(NamedTuple):
     one_lane: bool = False
 
 
-def count_lanes(p: Problem) -> int:
-    """Enough for one sequence to reach the bandwidth, which takes two blocks an SM with an 8-bit cache."""
+def count_lanes(p: AttentionProblem) -> int:
+    """Return enough lanes for one sequence to reach the bandwidth. An 8-bit cache needs two blocks an SM."""
     return 16 if p.wide else min(max(256 // p.itemsize // next_power_of_2(p.kv_heads), 8), 64)
 
 
-def count_slots(p: Problem) -> int:
-    """The lanes that a query can reach."""
+def count_slots(p: AttentionProblem) -> int:
+    """Return how many lanes a query's keys can reach, and so how many states it may store."""
     return max(min(count_lanes(p), cdiv(p.capacity, TILE.value)), 1)
 
 
-def scratch_bytes(p: Problem) -> int:
+def scratch_bytes(p: AttentionProblem) -> int:
     return 4 * p.tokens * p.kv_heads * p.group * count_slots(p) * (p.dv + STATE_EXTRA.value)
 
 
-def _height(p: Problem, scope: str, rows: int, keys: int, target: Target) -> int:
+def _height(p: AttentionProblem, scope: str, rows: int, keys: int, target: Target) -> int:
     cramped, narrow = target.shared_bytes < 128 << 10, max(p.d, p.dv) <= 128
     if p.wide:
         # Any taller, and Hopper would use dots that ptxas 12.8 miscompiles where two read one tile.
@@ -92,8 +93,11 @@ def _height(p: Problem, scope: str, rows: int, keys: int, target: Target) -> int
     return max(next_power_of_2(rows), 8)
 
 
-def _stages(p: Problem, height: int, target: Target) -> int:
-    """As deep as lets two blocks share an SM. If more fitted, those that start early would crowd some SMs."""
+def _stages(p: AttentionProblem, height: int, target: Target) -> int:
+    """Return the deepest pipeline that lets two blocks share an SM.
+
+    If more blocks fitted, those that start early would crowd some SMs.
+    """
     widened = p.itemsize == 1 and (height >= 64 or p.wide)
     spare = 4096 + 2 * height * next_power_of_2(p.d) + 2 * p.tile_bytes * widened
     fitting = (target.shared_bytes - spare) // p.tile_bytes
@@ -102,8 +106,8 @@ def _stages(p: Problem, height: int, target: Target) -> int:
     return max(buffers + (height == 8 or p.wide or (p.itemsize == 1 and height < 64)), 1)
 
 
-def _crowded(p: Problem, step: Pass, blocks: int, last: bool, target: Target) -> Pass:
-    """A pass with fewer stages, where more blocks on an SM count for more than depth."""
+def _crowded(p: AttentionProblem, step: Pass, blocks: int, last: bool, target: Target) -> Pass:
+    """Return the pass with fewer stages, if more blocks on an SM would gain more than a deep pipeline."""
     most, registers = step.stages, None
     if step.block_m == 64:
         # States and widened keys pass through shared memory too.
@@ -117,16 +121,18 @@ def _crowded(p: Problem, step: Pass, blocks: int, last: bool, target: Target) ->
     return step._replace(stages=min(step.stages, most), registers=registers)
 
 
-def _ragged_splits(p: Problem, blocks: int, keys: int, target: Target) -> int:
-    """For few queries a sequence: splits that even out a batch too large to need any otherwise, or 0."""
+def _ragged_splits(p: AttentionProblem, blocks: int, keys: int, target: Target) -> int:
+    """Return the splits that balance uneven lengths in a decode batch that fills the GPU anyway, or 0."""
     load = blocks / target.sms
     if p.wide or not 0.5 < load <= min(keys / RAGGED_KEYS, RAGGED_BLOCKS):
         return 0
     return min(16 if load < 1.5 else 8, count_slots(p))
 
 
-def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool, target: Target) -> Pass:
-    """The pass for `owners` of up to `rows` rows, which read up to `keys` keys."""
+def _shape(
+    p: AttentionProblem, scope: str, owners: int, rows: int, keys: int, last: bool, target: Target
+) -> Pass:
+    """Return the pass for `owners` drafts, sequences or groups, each of up to `rows` rows and `keys` keys."""
     height = _height(p, scope, rows, keys, target)
     packed = min(p.tokens * p.group // height + owners, p.tokens * cdiv(p.group, height))
     blocks = p.kv_heads * min(owners * cdiv(rows, height), packed)
@@ -148,7 +154,7 @@ def _shape(p: Problem, scope: str, owners: int, rows: int, keys: int, last: bool
     return _crowded(p, step, blocks * max(splits, 1), last, target)
 
 
-def _by_lane(p: Problem, step: Pass, resumes: bool) -> Pass:
+def _by_lane(p: AttentionProblem, step: Pass, resumes: bool) -> Pass:
     """If every lane has its own block, a pass that resumes, or has one tile a lane, needs less code."""
     if step.splits < count_slots(p) or p.wide:
         return step
@@ -158,7 +164,7 @@ def _by_lane(p: Problem, step: Pass, resumes: bool) -> Pass:
     return step._replace(one_lane=resumes)
 
 
-def choose(p: Problem, target: Target) -> list[Pass]:
+def choose(p: AttentionProblem, target: Target) -> list[Pass]:
     """The passes in order. If the last one has splits, a merge follows."""
     affordable = scratch_bytes(p) <= MAX_SHARING_BYTES
     if p.drafts and not affordable:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.cpu import routing as reference
+from samebits.cpu import routing as cpu_routing
 from samebits.kernels.experts.routing import RoutingArgs, RoutingConfig, routing_kernel
 from samebits.kernels.ranking import WARP
 from samebits.operands import FLOATS
@@ -74,7 +74,7 @@ def run(
     pdl: str,
     warps: int = 0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`recipe` has the fields of a `Recipe`.
+    """Return the values or weights, and their indices. `recipe` has a `Recipe`'s fields, or None for topk.
 
     `warps` overrides the rule's number for a row, which changes no result.
     """
@@ -86,15 +86,16 @@ def run(
         plan.launch((x, bias, values, indices))
     elif values.numel():
         k, recipe = as_python((k, recipe))
-        found = reference.topk(x, k) if recipe is None else reference.route(x, bias, k, *recipe)
-        values.copy_(found[0])
-        indices.copy_(found[1])
+        best, ids = cpu_routing.topk(x, k) if recipe is None else cpu_routing.route(x, bias, k, *recipe)
+        values.copy_(best)
+        indices.copy_(ids)
     return values, indices
 
 
 def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
+    (x, _), (k, _, _) = args, options
     plan = _plan(describe_example(args), *example(options), 0)
-    shape = (*args[0].shape[:-1], options[0])
+    shape = (*x.shape[:-1], k)
     return (shape, plan.values), (shape, plan.indices)
 
 
