@@ -45,14 +45,6 @@ class Norm:
         object.__setattr__(self, "eps", float(self.eps))
 
 
-def norm_parts(norm: Norm | None, name: str = "norm") -> tuple[torch.Tensor | None, float | None]:
-    if norm is None:
-        return None, None
-    if not isinstance(norm, Norm):
-        raise TypeError(f"{name} is a {type(norm).__name__}; it must be a samebits.Norm")
-    return norm.weight, norm.eps
-
-
 @dataclass(frozen=True, eq=False)
 class Temperature:
     """Llama4's attention temperature.

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samebits.operands import Norm
+
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
@@ -126,6 +128,14 @@ def need_record(name: str, value: Any, kind: type) -> None:
     """Raise unless `value` is a `kind`, which is one of the public records such as `Norm`."""
     if not isinstance(value, kind):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a samebits.{kind.__name__}")
+
+
+def norm_parts(norm: Norm | None, name: str = "norm") -> tuple[torch.Tensor | None, float | None]:
+    """Return a `Norm`'s weight and eps, or two Nones if there is no norm."""
+    if norm is None:
+        return None, None
+    need_record(name, norm, Norm)
+    return norm.weight, norm.eps
 
 
 def need_rows(name: str, meta: Any, dtypes: Collection[torch.dtype]) -> None:

@@ -2,8 +2,8 @@
 
 import torch
 
-from samebits.operands import Norm, Scale, norm_parts
-from samebits.ops.checks import as_scale, need_choice
+from samebits.operands import Norm, Scale
+from samebits.ops.checks import as_scale, need_choice, norm_parts
 from samebits.ops.dispatch import Op
 from samebits.ops.norm_quantize import BRIDGE, DYNAMIC_SCALES, OPTION_NAMES, run_traceable
 

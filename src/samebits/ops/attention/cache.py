@@ -7,8 +7,16 @@ import torch
 
 from samebits.attention_args import AttentionArgs
 from samebits.kernels.attention.batch import BatchSizes
-from samebits.operands import BYTES, FLOATS, HALVES, Rope, norm_parts
-from samebits.ops.checks import Meta, need_bound, need_one_scale, need_record, need_tensor, strides_of
+from samebits.operands import BYTES, FLOATS, HALVES, Rope
+from samebits.ops.checks import (
+    Meta,
+    need_bound,
+    need_one_scale,
+    need_record,
+    need_tensor,
+    norm_parts,
+    strides_of,
+)
 from samebits.ops.launch import cdiv
 
 INDEX = (torch.int32, torch.int64)

@@ -11,7 +11,7 @@ from samebits.cpu.quantize import store
 from samebits.formats import Weight, format_of, parts_of
 from samebits.kernels.linear.config import LinearArgs, TemperatureOptions
 from samebits.kernels.norm import GROUP
-from samebits.operands import FLOATS, FP8, HALVES, Norm, Scale, Temperature, norm_parts
+from samebits.operands import FLOATS, FP8, HALVES, Norm, Scale, Temperature
 from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import (
@@ -20,8 +20,10 @@ from samebits.ops.checks import (
     describe,
     need_choice,
     need_one_scale,
+    need_record,
     need_rows,
     need_tensor,
+    norm_parts,
     plan_output,
     restore,
 )
@@ -65,10 +67,7 @@ def linear(
         out_scale = as_scale(out_scale)
     positions, scaling = None, None
     if temperature is not None:
-        if not isinstance(temperature, Temperature):
-            raise TypeError(
-                f"temperature is a {type(temperature).__name__}; it must be a samebits.Temperature"
-            )
+        need_record("temperature", temperature, Temperature)
         positions = temperature.positions
         scaling = (temperature.columns, temperature.floor_scale, temperature.attn_scale)
     args = (x, x_scale, norm_weight, data, weight_scale, bias, positions, residual, out_scale, out)
