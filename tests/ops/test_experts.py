@@ -6,6 +6,7 @@ import torch
 
 import samebits as sb
 from samebits.cpu import experts as cpu_experts
+from samebits.formats import parts_of
 from samebits.ops.experts import rule as experts_rule
 from samebits.ops.experts.rule import TILINGS, Schedule
 from tests.support.asserts import assert_as_accurate, assert_near, assert_same_bits
@@ -48,7 +49,7 @@ def test_shared_experts_biases_and_residual(device, tokens, weigh):
 
 def test_with_no_rounding_between_projections_the_cpu_is_near_the_oracle():
     m = random_mixture("mxfp4", 7, "cpu", shared=1)
-    gate_up, down = (cpu_experts.Projection(w.blocks, w.scales) for w in (m.gate_up, m.down))
+    gate_up, down = (cpu_experts.Projection(parts_of(w)) for w in (m.gate_up, m.down))
     got = cpu_experts.experts(m.x.float(), gate_up, down, m.weights, m.ids, shared=1)
     assert_near(got, m.in_torch(torch.float64, shared=1), 1e-6)
 
