@@ -103,4 +103,4 @@ def test_yarn_extends_the_context_and_leaves_the_config_alone():
 )
 def test_hidden_act_picks_the_activation(name, activation):
     """The two GELUs are too close for 16-bit logits to tell apart."""
-    assert read_spec(tiny_config(hidden_act=name)).activation == activation
+    assert read_spec(tiny_config(hidden_act=name)).layers[0].mlp.activation == activation

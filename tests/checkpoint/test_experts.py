@@ -25,7 +25,7 @@ WIDTH = 144
 
 def assert_same_experts(folder, other, dtype=torch.float32):
     """The last layer's weights are the same once rounded to `dtype`. Returns those of `folder`."""
-    got, want = (load(f, CPU).weights.layers[-1].experts for f in (folder, other))
+    got, want = (load(f, CPU).weights.layers[-1].mlp for f in (folder, other))
     for field in ("router", "gate_up", "down"):
         assert_same_bits(*(real_values(getattr(x, field).weight).to(dtype) for x in (got, want)), field)
     return got
@@ -118,7 +118,7 @@ def test_a_bad_tensor_is_named(tmp_path, family, name, value, message):
 def test_fp8_experts_hold_the_stored_values(tmp_path, form, x_scale):
     plain = save_mixture(tmp_path / "plain", "deepseek_v3", moe_intermediate_size=WIDTH)
     folder = save_fp8(plain, tmp_path / "fp8", FORMATS[form], ".*(_proj|_mqa)")
-    experts, real = load(folder, CPU).weights.layers[1].experts, read_tensors(plain)
+    experts, real = load(folder, CPU).weights.layers[1].mlp, read_tensors(plain)
     modules = [*(f"experts.{index}" for index in range(EXPERTS)), "shared_experts"]
     for projection, parts in ((experts.gate_up, ("gate", "up")), (experts.down, ("down",))):
         want = [torch.cat([real[f"model.layers.1.mlp.{m}.{p}_proj.weight"] for p in parts]) for m in modules]
@@ -132,9 +132,9 @@ def test_wide_fp8_shared_expert_runs_apart(tmp_path):
     layer = load(
         save_fp8(plain, tmp_path / "fp8", FORMATS["fine-grained"], ".*(_proj|_mqa)"), CPU
     ).weights.layers[1]
-    assert (layer.experts.shared, len(layer.experts.down.weight.data)) == (0, EXPERTS)
+    assert (layer.mlp.shared, len(layer.mlp.down.weight.data)) == (0, EXPERTS)
     want = read_tensors(plain)["model.layers.1.mlp.shared_experts.down_proj.weight"]
-    assert_same_bits(real_values(layer.down.weight), want)
+    assert_same_bits(real_values(layer.mlp.shared_mlp.down.weight), want)
 
 
 def fine_grained_blocks(name, shape):
@@ -188,8 +188,8 @@ def test_quantize_leaves_the_router_alone(tmp_path):
     layer = load(
         save_mixture(tmp_path, "deepseek_v3", n_shared_experts=2), CPU, quantize="fp8"
     ).weights.layers[1]
-    assert layer.experts.router.weight.dtype == torch.bfloat16
-    for projection in (layer.latent.query, layer.out, layer.experts.gate_up, layer.experts.down):
+    assert layer.mlp.router.weight.dtype == torch.bfloat16
+    for projection in (layer.mixer.query, layer.mixer.out, layer.mlp.gate_up, layer.mlp.down):
         assert (projection.weight.scale.shape, projection.x_scale) == (
             (*projection.weight.shape[:-1], 1),
             "token",

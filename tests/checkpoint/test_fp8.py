@@ -78,7 +78,7 @@ def test_stacked_parts_take_the_largest_input_scale(plain, tmp_path):
     folder = save_fp8(plain, tmp_path / "fp8", FORMATS["modelopt"])
     with edited_tensors(folder) as tensors:
         tensors[f"{K_PROJ}.input_scale"].fill_(3)
-    assert load(folder, CPU).weights.layers[1].qkv.x_scale == 3
+    assert load(folder, CPU).weights.layers[1].mixer.qkv.x_scale == 3
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_exempt_modules_stay_16_bit(plain, tmp_path, form, config):
     )
     weights = load(folder, CPU).weights
     assert quantised(weights) == [True] * 6 + [False] * 2
-    assert weights.layers[1].down.x_scale is None
+    assert weights.layers[1].mlp.down.x_scale is None
     assert_holds(weights, plain)
 
 

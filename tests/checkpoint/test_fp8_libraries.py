@@ -37,7 +37,7 @@ def test_transformers_fine_grained(tmp_path):
     set_quantization(tmp_path, config.to_dict())
     weights = load(tmp_path, CPU).weights
     assert_rounded_from(weights, original)
-    assert weights.layers[0].down.x_scale == "group"
+    assert weights.layers[0].mlp.down.x_scale == "group"
 
 
 @pytest.mark.parametrize(

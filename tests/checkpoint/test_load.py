@@ -75,7 +75,7 @@ def test_dtype_is_the_one_asked_for_or_else_follows_the_checkpoint(tmp_path, sto
             del config["dtype"]
     weights = load(tmp_path, CPU, asked).weights
     assert_same_bits(weights.embedding, read_tensors(tmp_path)[EMBEDDING].to(want))
-    assert weights.layers[0].qkv.weight.dtype == want
+    assert weights.layers[0].mixer.qkv.weight.dtype == want
 
 
 def test_a_value_too_large_for_float16_is_refused(folder):

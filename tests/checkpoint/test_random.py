@@ -48,8 +48,8 @@ def test_seeded_apart_from_the_global_generator():
     state = torch.get_rng_state()
     first, second = (random_checkpoint(tiny_config(), CPU) for _ in range(2))
     assert torch.equal(torch.get_rng_state(), state)
-    assert_same_bits(first.weights.layers[1].down.weight, second.weights.layers[1].down.weight)
-    assert not torch.equal(first.weights.layers[0].down.weight, first.weights.layers[1].down.weight)
+    assert_same_bits(first.weights.layers[1].mlp.down.weight, second.weights.layers[1].mlp.down.weight)
+    assert not torch.equal(first.weights.layers[0].mlp.down.weight, first.weights.layers[1].mlp.down.weight)
 
 
 def test_follows_the_config():

@@ -43,8 +43,9 @@ def test_frequencies_are_transformers_without_the_hosts_last_bit(kind, head_dim)
         assert read_spec(config) == spec
         assert not torch.equal(LlamaRotaryEmbedding(theirs.config).inv_freq, theirs.inv_freq)
     eps = torch.finfo(torch.float32).eps
-    torch.testing.assert_close(torch.tensor(spec.rope_frequencies), theirs.inv_freq, rtol=2 * eps, atol=0)
-    assert spec.rope_factor == torch.tensor(theirs.attention_scaling, dtype=torch.float32).item()
+    ours = spec.layers[0].mixer.rope
+    torch.testing.assert_close(torch.tensor(ours.frequencies), theirs.inv_freq, rtol=2 * eps, atol=0)
+    assert ours.factor == torch.tensor(theirs.attention_scaling, dtype=torch.float32).item()
 
 
 @pytest.mark.large

@@ -61,7 +61,7 @@ def test_an_8_bit_cache_is_small_and_close(llm, folder, device, kv_dtype, tolera
         sb.LLM(folder, device, kv_dtype=kv_dtype, max_batch=32),
         random_prompts(3, VOCABULARY, 200),
     )
-    width = llm.spec.head_dim
+    width = llm.spec.layers[0].mixer.head_dim
     assert small.engine.cache_bytes * 2 * width == llm.engine.cache_bytes * (width + 4)
     got, want = (
         torch.tensor([x for scores in model.score(prompts) for x in scores]) for model in (small, llm)

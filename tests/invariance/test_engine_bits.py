@@ -47,7 +47,7 @@ def make(folder, device):
     def make(drafter="none", **options):
         speculate = {"none": False, "lookup": "auto", "model": load(folder, device)}[drafter]
         if drafter == "model":
-            speculate.weights.layers[-1].down.weight.mul_(0.8)
+            speculate.weights.layers[-1].mlp.down.weight.mul_(0.8)
         llm = tiny_llm(folder, device, speculate=speculate, **options)
         llm.engine.loop.lookahead = 1
         if speculate:

@@ -36,7 +36,7 @@ def test_shared_expert_that_is_exempt_as_in_maverick(tmp_path, device):
     plain = split_llama4_experts(save_mixture(tmp_path / "plain", "llama4_text"))
     form = Format(compressed(CHANNEL, ignore=["re:.*(self_attn|shared_expert|lm_head)"]), ROW, None)
     checkpoint = load(save_fp8(plain, tmp_path / "fp8", form, r".*\.experts\..*"), device)
-    assert checkpoint.weights.layers[0].experts.shared == 0
+    assert checkpoint.weights.layers[0].mlp.shared == 0
     assert_mixture_matches(checkpoint, fuse_llama4_experts(plain))
 
 

@@ -72,7 +72,7 @@ def edited_tensors(folder):
 
 
 def layer_projections(weights):
-    return [p for layer in weights.layers for p in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+    return [p for layer in weights.layers for p in layer.projections]
 
 
 def stacked_projections(tensors):

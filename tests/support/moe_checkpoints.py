@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import samebits as sb
-from samebits.models import decoder
+from samebits.models.layers import mixture
 from tests.support.asserts import assert_as_accurate
 from tests.support.checkpoints import (
     TINY,
@@ -139,7 +139,7 @@ def logits_and_routes(checkpoint, tokens=TOKENS):
         routes.append(ids.long().cpu())
         return weights, ids
 
-    with mock.patch.object(decoder, "route", route):
+    with mock.patch.object(mixture, "route", route):
         return our_logits(checkpoint, tokens), routes
 
 
@@ -180,11 +180,12 @@ class RoundedInputs(TorchFunctionMode):
 def assert_mixture_matches(checkpoint, folder, rounding=None, tokens=TOKENS):
     """The peer is transformers in 16 bits, with `rounding` on the inputs of the layers' projections."""
     got, routes = logits_and_routes(checkpoint, tokens)
+    count = next(layer.mlp.experts for layer in checkpoint.spec.layers if layer.mlp.routed)
 
     def theirs(dtype, rounding=None):
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
         weights = [weight for name, weight in model.named_parameters() if rounding and "_proj" in name]
-        with Rerouted(routes, checkpoint.spec.mixture.experts) as rerouted, RoundedInputs(weights, rounding):
+        with Rerouted(routes, count) as rerouted, RoundedInputs(weights, rounding):
             logits = model(tokens[None]).logits[0]
         return logits, torch.cat(rerouted.agreed).float().mean()
 

@@ -17,6 +17,7 @@ from samebits.engine.request import SamplingParams
 from samebits.formats import Mxfp4Weight
 from samebits.llm import LLM
 from samebits.models.cache import PAGE_SIZE, page_bytes
+from samebits.models.layers.mixture import MixtureSpec
 from samebits.models.spec import Projection, Spec, Weights
 
 
@@ -33,9 +34,11 @@ def step_bytes(spec: Spec, weights: Weights, batch: int, length: int) -> int:
     token_bytes = page_bytes(spec, weights.embedding.dtype) / PAGE_SIZE / len(spec.layers)
     total = float(_matrix_bytes(weights.head))
     for kind, layer in zip(spec.layers, weights.layers, strict=True):
-        keys = (length - 1) % kind.chunk + 1 if kind.chunk else min(length, kind.window or length)
+        cache = kind.mixer.cache
+        keys = (length - 1) % cache.chunk + 1 if cache.chunk else min(length, cache.window or length)
         total += _matrix_bytes(*layer.projections) + batch * keys * token_bytes
-        if (m := spec.mixture) and (experts := layer.experts):
+        if isinstance(kind.mlp, MixtureSpec):
+            m, experts = kind.mlp, layer.mlp
             visited = m.experts * (1 - (1 - m.active / m.experts) ** batch) + experts.shared
             total += _matrix_bytes(experts.gate_up, experts.down) * visited / (m.experts + experts.shared)
     return round(total)

@@ -7,11 +7,21 @@ import torch
 
 from samebits.checkpoint.experts import read_experts
 from samebits.checkpoint.latent import split_heads
-from samebits.checkpoint.names import LatentSource, Names, NormSource, ProjectionSource, Source, VectorSource
+from samebits.checkpoint.names import (
+    AbsorbedSource,
+    MixtureSource,
+    Names,
+    NormSource,
+    ProjectionSource,
+    RecordSource,
+    Source,
+    VectorSource,
+)
 from samebits.checkpoint.projections import Reader
 from samebits.checkpoint.schemes import Scheme
 from samebits.checkpoint.tensors import Tensors
-from samebits.models.spec import LatentWeights, Layer, Projection, Weights
+from samebits.models.layers.block import head_norm
+from samebits.models.spec import Projection, Weights
 from samebits.operands import Norm
 
 
@@ -31,7 +41,7 @@ class Assembly:
     def weights(self) -> Weights:
         module = embedding_module(self.names, self.reader.tensors)
         embedding = self.embedding(module)
-        layers = tuple(self._layer(index) for index in range(len(self.names.spec.layers)))
+        layers = tuple(self.build(self.names.layer(index)) for index in range(len(self.names.spec.layers)))
         return Weights(embedding, layers, self.final_norm(), self.head(embedding, module))
 
     def embedding(self, module: str) -> torch.Tensor:
@@ -39,9 +49,7 @@ class Assembly:
         return self.reader.stack({module: spec.vocabulary}, "weight", self.reader.dtype, spec.hidden)
 
     def final_norm(self) -> Norm:
-        norm, scale = self._norm(self.names.final_norm()), self.names.spec.logit_scale
-        # A norm rounds once, after its weights, so a factor that they hold in float32 costs no accuracy.
-        return norm if scale == 1 else Norm(norm.weight.float() * scale, norm.eps)
+        return head_norm(self.names.spec, self._norm(self.names.final_norm()))
 
     def head(self, embedding: torch.Tensor, embedding_module: str) -> Projection:
         source, scheme = self.names.head(), self.schemes.get(self.names.head_module)
@@ -59,31 +67,15 @@ class Assembly:
             return False
         return not torch.equal(*(tensors.take(f"{m}.weight", embedding.shape, embedding.dtype) for m in pair))
 
-    def _layer(self, index: int) -> Layer:
-        fields = {field: self.field(source) for field, source in self.names.layer(index).items()}
-        if latent := self.names.latent(index):
-            fields["latent"] = self.latent(latent, fields["attention_norm"])
-        if self.names.spec.layers[index].routed:
-            fields |= self.experts(index)
-        return Layer(**fields)
-
-    def experts(self, index: int) -> dict[str, Any]:
-        """The fields of a routed layer's MLP."""
-        mixture, layouts = self.names.spec.mixture, self.names.experts(index)
-        assert mixture is not None
-        source = next((s for s in layouts if s.first_tensor in self.reader.tensors), layouts[0])
-        experts, apart = read_experts(self.reader, source, mixture, self.schemes)
-        return {"experts": experts} | {field: self.field(source) for field, source in apart.items()}
-
-    def latent(self, source: LatentSource, attention_norm: Norm) -> LatentWeights:
-        spec, latent = self.names.spec, self.names.spec.latent
-        assert latent is not None
-        key_value = self._stored(source.key_value).weight
-        heads = split_heads(key_value, latent, spec.head_dim - latent.rank, self.reader.dtype)
-        query_norm = self._norm(source.query_norm) if source.query_norm else attention_norm
-        return LatentWeights(self._norm(source.norm), self.field(source.query), query_norm, *heads)
-
-    def field(self, source: Source) -> Any:
+    def build(self, source: Source | RecordSource) -> Any:
+        """The weights that a source describes."""
+        if isinstance(source, RecordSource):
+            return source.record(**{field: self.build(part) for field, part in source.fields.items()})
+        if isinstance(source, MixtureSource):
+            stored = (layout for layout in source.layouts if layout.first_tensor in self.reader.tensors)
+            return read_experts(self.reader, next(stored, source.layouts[0]), source.spec, self.schemes)
+        if isinstance(source, AbsorbedSource):
+            return split_heads(self._stored(source.key_value).weight, source.spec, self.reader.dtype)
         if isinstance(source, NormSource):
             return self._norm(source)
         if isinstance(source, VectorSource):

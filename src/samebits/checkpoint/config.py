@@ -1,6 +1,7 @@
 """From a config.json to a `Spec` and the names of its tensors: what all families have in common."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
@@ -9,8 +10,12 @@ from transformers import AutoConfig
 from samebits.checkpoint.families import FAMILIES, Family
 from samebits.checkpoint.names import Names
 from samebits.checkpoint.options import need_option
-from samebits.checkpoint.rope import read_rope
-from samebits.models.spec import Mixture, Spec
+from samebits.checkpoint.rope import read_context, read_rope
+from samebits.models.layers.attention import AttentionSpec
+from samebits.models.layers.latent import LatentSpec
+from samebits.models.layers.mixture import MixtureSpec
+from samebits.models.layers.mlp import MlpSpec
+from samebits.models.spec import Spec
 from samebits.ops.attention.cache import MAX_HEAD_SIZE, WIDE_LATENT
 from samebits.ops.experts.routing import MAX_K, MAX_WIDTH
 
@@ -57,6 +62,7 @@ _SIZES = (
     "v_head_dim",
     "qk_nope_head_dim",
 )
+_HEAD_SIZES = range(16, MAX_HEAD_SIZE + 1, 16)
 # A multimodal Llama4 holds its text model under a prefix, beside modules that are not loaded.
 _LLAMA4_PREFIX, _LLAMA4_VISION = "language_model.", ("vision_model.", "multi_modal_projector.")
 
@@ -92,16 +98,17 @@ def _with_defaults(config: dict[str, Any]) -> Any:
         raise ValueError(f"the config is not valid: {' '.join(str(error).split())}") from error
 
 
-def _check_heads(spec: Spec) -> None:
-    sizes = range(16, MAX_HEAD_SIZE + 1, 16)
-    if spec.latent:
-        width, rank = spec.head_dim, spec.latent.rank
-        if (width, rank) != WIDE_LATENT and not (width in sizes and rank in sizes):
-            raise ValueError(
-                f"the config's kv_lora_rank and qk_rope_head_dim are {rank} and {width - rank}; they must be "
-                f"512 and 64, or multiples of 16 that add up to at most {MAX_HEAD_SIZE}"
-            )
-    elif spec.head_dim not in sizes:
+def _check_latent(spec: LatentSpec) -> None:
+    width, rank = spec.cache.width, spec.rank
+    if (width, rank) != WIDE_LATENT and not (width in _HEAD_SIZES and rank in _HEAD_SIZES):
+        raise ValueError(
+            f"the config's kv_lora_rank and qk_rope_head_dim are {rank} and {spec.rope_dim}; they must be "
+            f"512 and 64, or multiples of 16 that add up to at most {MAX_HEAD_SIZE}"
+        )
+
+
+def _check_attention(spec: AttentionSpec) -> None:
+    if spec.head_dim not in _HEAD_SIZES:
         raise ValueError(
             f"the config's head_dim is {spec.head_dim}; it must be a multiple of 16, up to {MAX_HEAD_SIZE}"
         )
@@ -112,7 +119,7 @@ def _check_heads(spec: Spec) -> None:
         )
 
 
-def _check_mixture(m: Mixture) -> None:
+def _check_mixture(m: MixtureSpec) -> None:
     if m.experts > MAX_WIDTH or m.active > MAX_K:
         raise ValueError(
             f"the config has {m.experts} experts and a num_experts_per_tok of {m.active}; they must be "
@@ -130,27 +137,34 @@ def _check_mixture(m: Mixture) -> None:
         )
 
 
+# The sublayers whose sizes the kernels limit.
+_CHECKS: dict[type, Callable[[Any], None]] = {
+    AttentionSpec: _check_attention,
+    LatentSpec: _check_latent,
+    MixtureSpec: _check_mixture,
+}
+
+
 def read_spec(config: dict[str, Any]) -> Spec:
     config = _text_config(config)
     family = _family(config)
     c = _with_defaults(config)
     need_option("hidden_act", c.hidden_act, ACTIVATIONS)
     head_dim = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
+    attention = AttentionSpec(c.num_attention_heads, c.num_key_value_heads, head_dim, read_rope(c, head_dim))
+    mlp = MlpSpec(c.intermediate_size, ACTIVATIONS[c.hidden_act])
     usual = {
         "vocabulary": c.vocab_size,
         "hidden": c.hidden_size,
-        "mlp": c.intermediate_size,
-        "heads": c.num_attention_heads,
-        "kv_heads": c.num_key_value_heads,
-        "head_dim": head_dim,
+        "context": read_context(c),
         "norm_eps": c.rms_norm_eps,
-        "activation": ACTIVATIONS[c.hidden_act],
         "tied": c.tie_word_embeddings,
     }
-    spec = Spec(**usual | read_rope(c, head_dim) | family.fields(c))
-    _check_heads(spec)
-    if spec.mixture:
-        _check_mixture(spec.mixture)
+    spec = Spec(**usual | family.fields(c, attention, mlp))
+    for layer in spec.layers:
+        for sublayer in layer:
+            if check := _CHECKS.get(type(sublayer)):
+                check(sublayer)
     return spec
 
 

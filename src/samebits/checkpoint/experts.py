@@ -7,18 +7,20 @@ from typing import Any
 import torch
 
 from samebits import formats
-from samebits.checkpoint.names import ExpertsSource, FusedSource, ProjectionSource
+from samebits.checkpoint.names import ExpertsSource, FusedSource
 from samebits.checkpoint.projections import Reader
 from samebits.checkpoint.scales import fused_scale_name
 from samebits.checkpoint.schemes import MXFP4, Scheme
 from samebits.checkpoint.tensors import Tensors
-from samebits.models.spec import Experts, Mixture, Projection
+from samebits.models.layers.mixture import MixtureSpec, MixtureWeights
+from samebits.models.layers.mlp import MlpWeights
+from samebits.models.spec import Projection
 
 
 def read_experts(
-    reader: Reader, source: ExpertsSource, mixture: Mixture, schemes: dict[str, Scheme]
-) -> tuple[Experts, dict[str, ProjectionSource]]:
-    """The experts, and the sources of shared ones that cannot join them and must run as a plain MLP."""
+    reader: Reader, source: ExpertsSource, mixture: MixtureSpec, schemes: dict[str, Scheme]
+) -> MixtureWeights:
+    """Shared experts join the routed ones if they are stored alike, and otherwise run as a plain MLP."""
     stored_as = _routed_scheme(source, schemes, reader.tensors)
     alike = all(schemes.get(module) == stored_as for s in source.shared.values() for module in s.parts)
     # The scales of a wider expert might straddle the cuts that would make it several.
@@ -39,8 +41,11 @@ def read_experts(
 
     router = reader.projection(source.router, None)
     choice_bias = reader.vector(source.choice_bias) if source.choice_bias else None
-    experts = Experts(router, stack("gate_up"), stack("down"), shared, choice_bias)
-    return experts, {} if shared else source.shared
+    gate_up, down, shared_mlp = stack("gate_up"), stack("down"), None
+    if source.shared and not shared:
+        apart = {f: reader.projection(s, schemes.get(next(iter(s.parts)))) for f, s in source.shared.items()}
+        shared_mlp = MlpWeights(**{field: reader.quantized(stored) for field, stored in apart.items()})
+    return MixtureWeights(router, gate_up, down, shared, choice_bias, shared_mlp)
 
 
 def _routed_scheme(source: ExpertsSource, schemes: dict[str, Scheme], tensors: Tensors) -> Scheme | None:

@@ -1,35 +1,50 @@
-"""The families. Each is the few fields of a `Spec`, and the few names, in which it differs from the rest."""
+"""The families. Each is the few fields of a `Spec`, and the few names, in which it differs from the rest.
+
+A family's function takes transformers' config, and the plain attention and MLP that its sizes describe.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from samebits.checkpoint.names import FUSED, Layout
 from samebits.checkpoint.options import need_option
-from samebits.models.spec import Latent, LayerSpec, Mixture
+from samebits.models.layers.attention import AttentionSpec, TemperatureSpec
+from samebits.models.layers.latent import LatentSpec
+from samebits.models.layers.mixture import MixtureSpec
+from samebits.models.layers.mlp import MlpSpec
+from samebits.models.spec import FeedForwardSpec, LayerSpec, MixerSpec
 
 Fields = dict[str, Any]
 
 
-def _alike(c: Any, **options: Any) -> tuple[LayerSpec, ...]:
-    return (LayerSpec(**options),) * c.num_hidden_layers
+def _layers(
+    c: Any, mixers: MixerSpec | list[MixerSpec], mlps: FeedForwardSpec | list[FeedForwardSpec]
+) -> tuple[LayerSpec, ...]:
+    """Each argument is one spec for all the layers, or a list with one for each."""
+    each_mixer = mixers if isinstance(mixers, list) else [mixers] * c.num_hidden_layers
+    each_mlp = mlps if isinstance(mlps, list) else [mlps] * c.num_hidden_layers
+    return tuple(LayerSpec(*pair) for pair in zip(each_mixer, each_mlp, strict=True))
 
 
-def _windowed_by_type(c: Any) -> tuple[LayerSpec, ...]:
+def _windowed_by_type(c: Any, attention: AttentionSpec) -> list[MixerSpec]:
     windows = {"full_attention": None, "sliding_attention": c.sliding_window}
     for kind in c.layer_types:
         need_option("layer_types", kind, windows)
     if "sliding_attention" in c.layer_types and c.sliding_window is None:
         raise ValueError("layer_types has 'sliding_attention', which needs use_sliding_window and a window")
-    return tuple(LayerSpec(windows[kind]) for kind in c.layer_types)
+    return [replace(attention, window=windows[kind]) for kind in c.layer_types]
 
 
-def _routed(layers: Iterable[LayerSpec], chosen: Callable[[int], bool]) -> tuple[LayerSpec, ...]:
-    return tuple(layer._replace(routed=chosen(index)) for index, layer in enumerate(layers))
+def _routed_where(
+    c: Any, chosen: Callable[[int], bool], mixture: MixtureSpec, mlp: MlpSpec
+) -> list[FeedForwardSpec]:
+    return [mixture if chosen(index) else mlp for index in range(c.num_hidden_layers)]
 
 
-def _attention_bias(c: Any) -> Fields:
-    return {"qkv_bias": c.attention_bias, "out_bias": c.attention_bias}
+def _with_bias(c: Any, attention: AttentionSpec, **options: Any) -> AttentionSpec:
+    return replace(attention, qkv_bias=c.attention_bias, out_bias=c.attention_bias, **options)
 
 
 def _number(c: Any, name: str) -> Any:
@@ -40,71 +55,61 @@ def _number(c: Any, name: str) -> Any:
     return value
 
 
-def _mixture(c: Any, width: int, **options: Any) -> Mixture:
-    return Mixture(_number(c, "num_local_experts"), _number(c, "num_experts_per_tok"), width, **options)
+def _mixture(c: Any, mlp: MlpSpec, **options: Any) -> MixtureSpec:
+    """A mixture whose experts have the width and activation of `mlp`."""
+    experts, active = _number(c, "num_local_experts"), _number(c, "num_experts_per_tok")
+    return MixtureSpec(experts, active, mlp.width, mlp.activation, **options)
 
 
-def _llama(c: Any) -> Fields:
-    return {"layers": _alike(c), **_attention_bias(c), "mlp_bias": c.mlp_bias}
+def _llama(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    return {"layers": _layers(c, _with_bias(c, attention), replace(mlp, bias=c.mlp_bias))}
 
 
-def _mistral(c: Any) -> Fields:
-    return {"layers": _alike(c, window=c.sliding_window)}
+def _mistral(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    return {"layers": _layers(c, replace(attention, window=c.sliding_window), mlp)}
 
 
-def _qwen2(c: Any) -> Fields:
-    return {"layers": _windowed_by_type(c), "qkv_bias": True}
+def _qwen2(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    return {"layers": _layers(c, _windowed_by_type(c, replace(attention, qkv_bias=True)), mlp)}
 
 
-def _qwen3(c: Any) -> Fields:
-    return {"layers": _windowed_by_type(c), **_attention_bias(c), "head_norms": "learned"}
+def _qwen3(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    return {"layers": _layers(c, _windowed_by_type(c, _with_bias(c, attention, head_norms="learned")), mlp)}
 
 
-def _granite_moe(c: Any) -> Fields:
+def _granite_moe(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
     # The residual stream is held divided by its multiplier, so each block adds its output as it is. A norm
     # gives the same result on that stream once its eps is divided likewise.
     residual = _number(c, "residual_multiplier")
+    attention = _with_bias(c, attention, scale=float(_number(c, "attention_multiplier")))
     return {
-        "layers": _alike(c, routed=True),
-        **_attention_bias(c),
+        "layers": _layers(c, attention, _mixture(c, mlp)),
         "norm_eps": c.rms_norm_eps / residual**2,
         "embedding_scale": _number(c, "embedding_multiplier") / residual,
-        "attention_scale": float(_number(c, "attention_multiplier")),
+        "residual_scale": residual,
         "logit_scale": 1 / _number(c, "logits_scaling"),
-        "mixture": _mixture(c, c.intermediate_size),
     }
 
 
-def _mixtral(c: Any) -> Fields:
-    return {
-        "layers": _alike(c, window=c.sliding_window, routed=True),
-        "mixture": _mixture(c, c.intermediate_size),
-    }
+def _mixtral(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    return {"layers": _layers(c, replace(attention, window=c.sliding_window), _mixture(c, mlp))}
 
 
-def _qwen3_moe(c: Any) -> Fields:
-    return {
-        "layers": _routed(
-            _alike(c, window=c.sliding_window),
-            lambda index: index not in c.mlp_only_layers and (index + 1) % c.decoder_sparse_step == 0,
-        ),
-        **_attention_bias(c),
-        "head_norms": "learned",
-        "mixture": _mixture(c, c.moe_intermediate_size, renormalize=c.norm_topk_prob),
-    }
+def _qwen3_moe(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    attention = _with_bias(c, attention, window=c.sliding_window, head_norms="learned")
+    mixture = _mixture(c, replace(mlp, width=c.moe_intermediate_size), renormalize=c.norm_topk_prob)
+    mlps = _routed_where(
+        c, lambda i: i not in c.mlp_only_layers and (i + 1) % c.decoder_sparse_step == 0, mixture, mlp
+    )
+    return {"layers": _layers(c, attention, mlps)}
 
 
-def _gpt_oss(c: Any) -> Fields:
-    return {
-        "layers": _routed(_windowed_by_type(c), lambda _: True),
-        **_attention_bias(c),
-        "sinks": True,
-        "activation": "swiglu_oss",
-        "mixture": _mixture(c, c.intermediate_size, bias=True),
-    }
+def _gpt_oss(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    mixers = _windowed_by_type(c, _with_bias(c, attention, sinks=True))
+    return {"layers": _layers(c, mixers, _mixture(c, replace(mlp, activation="swiglu_oss"), bias=True))}
 
 
-def _llama4(c: Any) -> Fields:
+def _llama4(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
     chunks = {"full_attention": None, "chunked_attention": c.attention_chunk_size}
     for kind in c.layer_types:
         need_option("layer_types", kind, chunks)
@@ -117,60 +122,64 @@ def _llama4(c: Any) -> Fields:
         need_option(
             "rope_type, with use_qk_norm,", c.rope_parameters["rope_type"], ("default", "linear", "llama3")
         )
-    # Despite its name, no_rope_layers has a 1 for each layer that does use RoPE.
-    layers = (
-        LayerSpec(chunk=chunks[kind], rope=bool(rope))
-        for kind, rope in zip(c.layer_types, c.no_rope_layers, strict=False)
+    assert attention.rope is not None
+    with_rope = _with_bias(
+        c, attention, rope=attention.rope._replace(style="gptj"), head_norms="unit" if c.use_qk_norm else None
     )
-    return {
-        "layers": _routed(layers, lambda index: index in c.moe_layers),
-        **_attention_bias(c),
-        "mlp": c.intermediate_size_mlp,
-        "rope_style": "gptj",
-        "head_norms": "unit" if c.use_qk_norm else None,
-        "temperature": (c.floor_scale, c.attn_scale) if c.attn_temperature_tuning else None,
-        "mixture": _mixture(
-            c, c.intermediate_size, shared=1, score="sigmoid", renormalize=False, weigh="input"
-        ),
-    }
+    temperature = TemperatureSpec(c.floor_scale, c.attn_scale) if c.attn_temperature_tuning else None
+    without_rope = _with_bias(c, attention, rope=None, temperature=temperature)
+    # Despite its name, no_rope_layers has a 1 for each layer that does use RoPE.
+    mixers: list[MixerSpec] = [
+        replace(with_rope if rope else without_rope, chunk=chunks[kind])
+        for kind, rope in zip(c.layer_types, c.no_rope_layers, strict=False)
+    ]
+    mixture = _mixture(c, mlp, shared=1, score="sigmoid", renormalize=False, weigh="input")
+    dense = replace(mlp, width=c.intermediate_size_mlp)
+    return {"layers": _layers(c, mixers, _routed_where(c, lambda i: i in c.moe_layers, mixture, dense))}
 
 
 def _deepseek_scale(c: Any) -> float:
-    """YaRN's correction of the scores is in their scale, so that it also reaches the columns not turned."""
+    """YaRN's correction of the scores is in their scale, so that it also reaches the unrotated columns."""
     rope = c.rope_parameters
     stretch = 1 if rope["rope_type"] == "default" else max(rope["factor"] or 1, 1)
     correction = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(stretch)
     return correction**2 / math.sqrt(c.qk_head_dim)
 
 
-def _deepseek_v3(c: Any) -> Fields:
+def _deepseek_v3(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
     need_option("num_key_value_heads", c.num_key_value_heads, [c.num_attention_heads])
-    return {
-        "layers": _routed(_alike(c), lambda index: index >= (c.first_k_dense_replace or 0)),
-        **_attention_bias(c),
-        "kv_heads": 1,
-        "head_dim": c.kv_lora_rank + c.qk_rope_head_dim,
-        "rope_style": "gptj" if c.rope_interleave else "neox",
-        "attention_scale": _deepseek_scale(c),
+    assert attention.rope is not None
+    latent = LatentSpec(
+        heads=attention.heads,
+        rank=c.kv_lora_rank,
+        query_rank=c.q_lora_rank,
+        key_dim=c.qk_nope_head_dim,
+        rope_dim=c.qk_rope_head_dim,
+        value_dim=_number(c, "v_head_dim"),
+        rope=attention.rope._replace(style="gptj" if c.rope_interleave else "neox"),
+        scale=_deepseek_scale(c),
         # The two inner norms do not follow rms_norm_eps.
-        "latent": Latent(c.kv_lora_rank, c.q_lora_rank, c.qk_nope_head_dim, _number(c, "v_head_dim"), 1e-6),
-        "mixture": _mixture(
-            c,
-            c.moe_intermediate_size,
-            shared=c.n_shared_experts,
-            score="sigmoid",
-            renormalize=bool(c.norm_topk_prob),
-            groups=_number(c, "n_group"),
-            keep_groups=_number(c, "topk_group"),
-            scale=_number(c, "routed_scaling_factor"),
-            choice_bias=True,
-        ),
-    }
+        norm_eps=1e-6,
+        bias=c.attention_bias,
+    )
+    mixture = _mixture(
+        c,
+        replace(mlp, width=c.moe_intermediate_size),
+        shared=c.n_shared_experts,
+        score="sigmoid",
+        renormalize=bool(c.norm_topk_prob),
+        groups=_number(c, "n_group"),
+        keep_groups=_number(c, "topk_group"),
+        scale=_number(c, "routed_scaling_factor"),
+        choice_bias=True,
+    )
+    mlps = _routed_where(c, lambda i: i >= (c.first_k_dense_replace or 0), mixture, mlp)
+    return {"layers": _layers(c, latent, mlps)}
 
 
 class Family(NamedTuple):
     architecture: str
-    fields: Callable[[Any], Fields]
+    fields: Callable[[Any, AttentionSpec, MlpSpec], Fields]
     fixed: Mapping[str, tuple[Any, ...]] = {}  # options that it does not read, and their harmless values
     layouts: tuple[Layout, ...] = (Layout(),)  # that of the Hub's checkpoints first
     frees: tuple[str, ...] = ()  # options that it reads, and other families refuse

@@ -7,15 +7,13 @@ scores, and V can follow the softmax.
 import torch
 
 from samebits.formats import Weight, dequantize
-from samebits.models.spec import Latent
+from samebits.models.layers.latent import AbsorbedHeads, LatentSpec
 
 
-def split_heads(
-    key_value: Weight, latent: Latent, turned: int, dtype: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each head's matrices into the cache's width and out of it. The first passes on the `turned` columns."""
+def split_heads(key_value: Weight, latent: LatentSpec, dtype: torch.dtype) -> AbsorbedHeads:
+    """Each head's matrices into the cache's width and out of it. The first passes RoPE's columns through."""
     heads = dequantize(key_value).to(dtype).view(-1, latent.key_dim + latent.value_dim, latent.rank)
-    keys = heads.new_zeros(len(heads), latent.rank + turned, latent.key_dim + turned)
+    keys = heads.new_zeros(len(heads), latent.rank + latent.rope_dim, latent.key_dim + latent.rope_dim)
     keys[:, : latent.rank, : latent.key_dim] = heads[:, : latent.key_dim].mT
     keys[:, latent.rank :, latent.key_dim :].diagonal(0, 1, 2).fill_(1)
-    return keys, heads[:, latent.key_dim :].clone(memory_format=torch.contiguous_format)
+    return AbsorbedHeads(keys, heads[:, latent.key_dim :].clone(memory_format=torch.contiguous_format))

@@ -107,7 +107,7 @@ def random_checkpoint(
     names, schemes = _read_config(config, {}, quantize)
     reader = Reader(RandomTensors(device), device, dtype or _half(config), quantize)
     spec, weights = names.spec, Assembly(names, schemes, reader).weights()
-    if spec.mixture:
+    if spec.routed:
         # Random attention pulls a sequence's states together, until they all pick the same few experts. They
         # stay apart if the embedding is as large as what all the layers add to it.
         weights.embedding.mul_((len(spec.layers) * spec.hidden) ** 0.5 / spec.embedding_scale)

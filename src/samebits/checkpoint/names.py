@@ -1,11 +1,19 @@
-"""Which modules of a checkpoint make up each field of `Weights`."""
+"""Which modules of a checkpoint make up each field of `Weights`.
+
+A layer's weights are described by a tree of sources with the same fields, which loading and `update_weights`
+both walk. A new kind of mixer needs only a function that names its tensors, and an entry in `_MIXERS`.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from samebits.models.spec import Latent, Mixture, Spec
+from samebits.models.layers.attention import AttentionSpec, AttentionWeights
+from samebits.models.layers.latent import LatentSpec, LatentWeights
+from samebits.models.layers.mixture import MixtureSpec
+from samebits.models.layers.mlp import MlpSpec, MlpWeights
+from samebits.models.spec import Layer, Spec
 
 MLP = ("gate_proj", "up_proj", "down_proj")
 FUSED = ("experts.gate_up_proj", "experts.down_proj")
@@ -70,14 +78,71 @@ class ExpertsSource(NamedTuple):
     shared: dict[str, ProjectionSource]  # gate_up and down, if there are shared experts
 
 
-class LatentSource(NamedTuple):
-    norm: NormSource
-    query_norm: NormSource | None
-    query: ProjectionSource
+class MixtureSource(NamedTuple):
+    spec: MixtureSpec
+    layouts: list[ExpertsSource]  # any of which a checkpoint may use
+
+
+class AbsorbedSource(NamedTuple):
+    """Latent attention's projection to keys and values, which is split into matrices for each head."""
+
+    spec: LatentSpec
     key_value: ProjectionSource
 
 
-Source = NormSource | VectorSource | ProjectionSource
+class RecordSource(NamedTuple):
+    """A record of weights, such as a `Layer`, and the source of each of its fields."""
+
+    record: Callable[..., Any]
+    fields: Mapping[str, "Source | RecordSource"]
+
+    def leaves(self, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], "Source"]]:
+        """Each source in the tree, with the fields that lead to it."""
+        for field, source in self.fields.items():
+            if isinstance(source, RecordSource):
+                yield from source.leaves((*path, field))
+            else:
+                yield (*path, field), source
+
+
+Source = NormSource | VectorSource | ProjectionSource | AbsorbedSource | MixtureSource
+
+
+def _attention(spec: AttentionSpec, layer: str, hidden: int) -> RecordSource:
+    root, q, kv = f"{layer}.self_attn", spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    qkv = {f"{root}.q_proj": q, f"{root}.k_proj": kv, f"{root}.v_proj": kv}
+    fields: dict[str, Source] = {"qkv": ProjectionSource(qkv, hidden, spec.qkv_bias)}
+    for field in ("q_norm", "k_norm") if spec.head_norms else ():
+        module = f"{root}.{field}" if spec.head_norms == "learned" else None
+        fields[field] = NormSource(module, spec.head_dim)
+    if spec.sinks:
+        fields["sinks"] = VectorSource(f"{root}.sinks", spec.heads)
+    fields["out"] = ProjectionSource({f"{root}.o_proj": hidden}, q, spec.out_bias)
+    return RecordSource(AttentionWeights, fields)
+
+
+def _latent(spec: LatentSpec, layer: str, hidden: int) -> RecordSource:
+    root, bottleneck = f"{layer}.self_attn", spec.query_rank
+    compress = {f"{root}.q_a_proj": bottleneck} if bottleneck else {}
+    compress[f"{root}.kv_a_proj_with_mqa"] = spec.cache.width
+    query = {f"{root}.{'q_b_proj' if bottleneck else 'q_proj'}": spec.heads * (spec.key_dim + spec.rope_dim)}
+    key_value = {f"{root}.kv_b_proj": spec.heads * (spec.key_dim + spec.value_dim)}
+    fields: dict[str, Source] = {
+        "compress": ProjectionSource(compress, hidden, spec.bias),
+        "latent_norm": NormSource(f"{root}.kv_a_layernorm", spec.rank, spec.norm_eps),
+        "query": ProjectionSource(query, bottleneck or hidden),
+        "absorbed": AbsorbedSource(spec, ProjectionSource(key_value, spec.rank)),
+        "out": ProjectionSource({f"{root}.o_proj": hidden}, spec.heads * spec.value_dim, spec.bias),
+    }
+    if bottleneck:
+        fields["query_norm"] = NormSource(f"{root}.q_a_layernorm", bottleneck, spec.norm_eps)
+    return RecordSource(LatentWeights, fields)
+
+
+_MIXERS: dict[type, Callable[[Any, str, int], RecordSource]] = {
+    AttentionSpec: _attention,
+    LatentSpec: _latent,
+}
 
 
 @dataclass(frozen=True)
@@ -104,82 +169,48 @@ class Names:
     def head(self) -> ProjectionSource:
         return ProjectionSource({self.head_module: self.spec.vocabulary}, self.spec.hidden)
 
-    def layer(self, index: int) -> dict[str, Source]:
-        """The source of each field of a `Layer`, but for what `latent` and `experts` give."""
-        spec, root = self.spec, self._root(index)
-        attention, mlp = f"{root}.self_attn", self._mlp(f"{root}.{self.layouts[0].block}", spec.mlp)
-        attended = spec.heads * (spec.latent.value_dim if spec.latent else spec.head_dim)
-        return {
-            "attention_norm": NormSource(f"{root}.input_layernorm", spec.hidden),
-            **(self._compression(attention, spec.latent) if spec.latent else self._attention(attention)),
-            "out": ProjectionSource({f"{attention}.o_proj": spec.hidden}, attended, spec.out_bias),
-            "mlp_norm": NormSource(f"{root}.post_attention_layernorm", spec.hidden),
-            **({} if spec.layers[index].routed else mlp),
+    def layer(self, index: int) -> RecordSource:
+        (mixer, mlp), hidden = self.spec.layers[index], self.spec.hidden
+        root = f"{self.prefix}model.layers.{index}"
+        fields: dict[str, Source | RecordSource] = {
+            "mixer_norm": NormSource(f"{root}.input_layernorm", hidden),
+            "mixer": _MIXERS[type(mixer)](mixer, root, hidden),
+            "mlp_norm": NormSource(f"{root}.post_attention_layernorm", hidden),
         }
-
-    def latent(self, index: int) -> LatentSource | None:
-        """What latent attention does between `qkv` and `out`."""
-        spec, latent, root = self.spec, self.spec.latent, f"{self._root(index)}.self_attn"
-        if latent is None:
-            return None
-        bottleneck, eps = latent.query_rank, latent.norm_eps
-        queries = spec.heads * (latent.key_dim + spec.head_dim - latent.rank)
-        expanded = spec.heads * (latent.key_dim + latent.value_dim)
-        return LatentSource(
-            NormSource(f"{root}.kv_a_layernorm", latent.rank, eps),
-            NormSource(f"{root}.q_a_layernorm", bottleneck, eps) if bottleneck else None,
-            ProjectionSource(
-                {f"{root}.q_b_proj" if bottleneck else f"{root}.q_proj": queries}, bottleneck or spec.hidden
-            ),
-            ProjectionSource({f"{root}.kv_b_proj": expanded}, latent.rank),
-        )
-
-    def experts(self, index: int) -> list[ExpertsSource]:
-        """A routed layer's experts in each layout. Other layers have none."""
-        mixture = self.spec.mixture
-        if mixture is None or not self.spec.layers[index].routed:
-            return []
-        return [self._experts(f"{self._root(index)}.{x.block}", x, mixture) for x in self.layouts]
+        if isinstance(mlp, MixtureSpec):
+            layouts = [self._experts(f"{root}.{layout.block}", layout, mlp) for layout in self.layouts]
+            fields["mlp"] = MixtureSource(mlp, layouts)
+        else:
+            assert isinstance(mlp, MlpSpec)
+            projections = self._mlp(f"{root}.{self.layouts[0].block}", mlp.width, bias=mlp.bias)
+            fields["mlp"] = RecordSource(MlpWeights, projections)
+        return RecordSource(Layer, fields)
 
     def quantised_alike(self) -> Iterator[list[str]]:
         """The modules that may be quantised, in groups that run as one. Routers never are."""
         for index in range(len(self.spec.layers)):
-            sources = [*self.layer(index).values(), *(self.latent(index) or ())]
-            for experts in self.experts(index):
-                sources += experts.shared.values()
-                yield experts.modules
-            yield from (list(source.parts) for source in sources if isinstance(source, ProjectionSource))
+            for _, source in self.layer(index).leaves():
+                if isinstance(source, ProjectionSource):
+                    yield list(source.parts)
+                elif isinstance(source, AbsorbedSource):
+                    yield list(source.key_value.parts)
+                elif isinstance(source, MixtureSource):
+                    for experts in source.layouts:
+                        yield experts.modules
+                        yield from (list(shared.parts) for shared in experts.shared.values())
         yield [self.head_module]
 
-    def _root(self, index: int) -> str:
-        return f"{self.prefix}model.layers.{index}"
-
-    def _attention(self, root: str) -> dict[str, Source]:
-        spec = self.spec
-        q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        qkv = {f"{root}.q_proj": q, f"{root}.k_proj": kv, f"{root}.v_proj": kv}
-        sources: dict[str, Source] = {"qkv": ProjectionSource(qkv, spec.hidden, spec.qkv_bias)}
-        for field in ("q_norm", "k_norm") if spec.head_norms else ():
-            module = f"{root}.{field}" if spec.head_norms == "learned" else None
-            sources[field] = NormSource(module, spec.head_dim)
-        if spec.sinks:
-            sources["sinks"] = VectorSource(f"{root}.sinks", spec.heads)
-        return sources
-
-    def _compression(self, root: str, latent: Latent) -> dict[str, Source]:
-        parts = {f"{root}.q_a_proj": latent.query_rank} if latent.query_rank else {}
-        parts[f"{root}.kv_a_proj_with_mqa"] = self.spec.head_dim
-        return {"qkv": ProjectionSource(parts, self.spec.hidden, self.spec.qkv_bias)}
-
-    def _mlp(self, root: str, width: int, modules: Sequence[str] = MLP) -> dict[str, ProjectionSource]:
-        hidden, bias = self.spec.hidden, self.spec.mlp_bias
+    def _mlp(
+        self, root: str, width: int, modules: Sequence[str] = MLP, bias: bool = False
+    ) -> dict[str, ProjectionSource]:
+        hidden = self.spec.hidden
         gate, up, down = (f"{root}.{module}" for module in modules)
         return {
             "gate_up": ProjectionSource({gate: width, up: width}, hidden, bias),
             "down": ProjectionSource({down: hidden}, width, bias),
         }
 
-    def _experts(self, root: str, layout: Layout, mixture: Mixture) -> ExpertsSource:
+    def _experts(self, root: str, layout: Layout, mixture: MixtureSpec) -> ExpertsSource:
         count, width, hidden, bias = mixture.experts, mixture.width, self.spec.hidden, mixture.bias
         gate_up: FusedSource | list[ProjectionSource]
         down: FusedSource | list[ProjectionSource]

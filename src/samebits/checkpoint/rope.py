@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from samebits.checkpoint.options import need_option
+from samebits.models.spec import RopeSpec
 from samebits.settings import check_size
 
 # "dynamic" and "longrope" change with the longest sequence of a batch, so they could not give the same bits.
@@ -55,7 +56,7 @@ def _extension_starts(c: Any) -> dict[str, Any]:
     return starts
 
 
-def _context(c: Any) -> int:
+def read_context(c: Any) -> int:
     rope, context = c.rope_parameters, c.max_position_embeddings
     if rope["rope_type"] == "yarn":
         # Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings as it was.
@@ -64,8 +65,8 @@ def _context(c: Any) -> int:
     return min([context, *starts])
 
 
-def read_rope(c: Any, head_dim: int) -> dict[str, Any]:
-    """The fields of a `Spec` that come from the RoPE parameters of transformers' config object `c`."""
+def read_rope(c: Any, head_dim: int) -> RopeSpec:
+    """RoPE as it is set in transformers' config object `c`."""
     rope = c.rope_parameters
     need_option("rope_type", rope.get("rope_type"), ROPE_TYPES)
     need_option("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1))
@@ -75,9 +76,5 @@ def read_rope(c: Any, head_dim: int) -> dict[str, Any]:
             raise ValueError("a frequency is not finite")
     except (ArithmeticError, TypeError, ValueError) as error:
         raise ValueError(f"the config's RoPE parameters, {rope}, are not valid: {error}") from error
-    return {
-        "context": _context(c),
-        "rope_frequencies": tuple(frequencies.tolist()),
-        # YaRN's factor comes from the host's logarithm, whose last bits this rounding drops.
-        "rope_factor": float(np.float32(factor)),
-    }
+    # YaRN's factor comes from the host's logarithm, whose last bits this rounding drops.
+    return RopeSpec(tuple(frequencies.tolist()), float(np.float32(factor)))

@@ -3,17 +3,24 @@
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 
 from samebits.checkpoint.assembly import Assembly, embedding_module
 from samebits.checkpoint.loader import Checkpoint, check_leftovers
-from samebits.checkpoint.names import NormSource, ProjectionSource, VectorSource
+from samebits.checkpoint.names import (
+    AbsorbedSource,
+    MixtureSource,
+    Names,
+    ProjectionSource,
+    Source,
+    VectorSource,
+)
 from samebits.checkpoint.projections import Reader
 from samebits.checkpoint.tensors import GivenTensors
-from samebits.models.spec import Layer, Weights
+from samebits.models.spec import Weights
 
 Named = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to a module's name.
@@ -32,7 +39,7 @@ def update(checkpoint: Checkpoint, named: Named) -> None:
     """Replace some or all of the weights. If any name, shape or dtype is wrong, none is changed."""
     weights, state, given = checkpoint.weights, checkpoint.state, by_name(named)
     names, schemes, quantize = checkpoint.recipe
-    kept = dict(pair for i, layer in enumerate(weights.layers) for pair in _rows(names.layer(i), layer))
+    kept = dict(_rows(names, weights))
     tensors = GivenTensors(given, kept)
     reader = Reader(tensors, weights.embedding.device, weights.embedding.dtype, quantize)
     touched = {name.rsplit(".", depth)[0] for name in given for depth in range(name.count(".") + 1)}
@@ -68,12 +75,19 @@ def by_name(named: Any) -> dict[str, torch.Tensor]:
     return given
 
 
-def _rows(sources: Mapping[str, Any], layer: Layer) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors that a layer's projections hold just as they were given, so that any may be left out."""
-    for field, source in sources.items():
+def _layer_weights(names: Names, weights: Weights) -> Iterator[tuple[Source, Any]]:
+    """Each source in the layers, with the weights that were built from it."""
+    for index, layer in enumerate(weights.layers):
+        for path, source in names.layer(index).leaves():
+            yield source, reduce(getattr, path, layer)
+
+
+def _rows(names: Names, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors that the layers' projections hold just as they were given, so that any may be left out."""
+    for source, loaded in _layer_weights(names, weights):
         if isinstance(source, ProjectionSource):
             for leaf in ("weight", "bias"):
-                if isinstance(stacked := getattr(getattr(layer, field), leaf), torch.Tensor):
+                if isinstance(stacked := getattr(loaded, leaf), torch.Tensor):
                     pieces = stacked.split_with_sizes(list(source.parts.values()))
                     yield from zip((f"{module}.{leaf}" for module in source.parts), pieces, strict=True)
 
@@ -91,16 +105,8 @@ def _parts(assembly: Assembly, weights: Weights) -> Iterator[_Part]:
             [names.head_module], weights.head, partial(assembly.reader.projection, names.head(), scheme)
         )
     yield _Part(_modules(names.final_norm()), weights.norm, assembly.final_norm)
-    for index, layer in enumerate(weights.layers):
-        for field, source in names.layer(index).items():
-            yield _Part(_modules(source), getattr(layer, field), partial(assembly.field, source))
-        if latent := names.latent(index):
-            modules = [module for source in latent if source for module in _modules(source)]
-            yield _Part(modules, layer.latent, partial(assembly.latent, latent, layer.attention_norm))
-        if layouts := names.experts(index):
-            blocks = [module.rpartition(".")[0] for layout in layouts for module in layout.router.parts]
-            old = {"experts": layer.experts, "gate_up": layer.gate_up, "down": layer.down}
-            yield _Part(blocks, old, partial(assembly.experts, index))
+    for source, loaded in _layer_weights(names, weights):
+        yield _Part(_modules(source), loaded, partial(assembly.build, source))
 
 
 def _tied(assembly: Assembly) -> torch.Tensor:
@@ -112,7 +118,11 @@ def _tied(assembly: Assembly) -> torch.Tensor:
     return embedding
 
 
-def _modules(source: NormSource | VectorSource | ProjectionSource) -> list[str]:
+def _modules(source: Source) -> list[str]:
+    if isinstance(source, MixtureSource):
+        return [module.rpartition(".")[0] for layout in source.layouts for module in layout.router.parts]
+    if isinstance(source, AbsorbedSource):
+        return _modules(source.key_value)
     if isinstance(source, ProjectionSource):
         return list(source.parts)
     if isinstance(source, VectorSource):

@@ -118,7 +118,7 @@ class Runner:
         if self._graphs:
             costs = self._time(shapes)
         else:
-            token_cost = MIXTURE_COST if self.decoder.spec.mixture else DENSE_COST
+            token_cost = MIXTURE_COST if self.decoder.spec.routed else DENSE_COST
             token_cost = token_cost if self.device.type == "cuda" else CPU_COST
             costs = {s: draft_policy.estimate(s.size, s.form, token_cost, self._drafter.cost) for s in shapes}
         return {size: {s.form: costs[s] for s in shapes if s.size == size} for size in sizes}

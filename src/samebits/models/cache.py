@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from samebits.models.spec import Spec
+from samebits.models.spec import CacheSpec, Spec
 from samebits.operands import BYTES, FP8
 
 PAGE_SIZE = 32
@@ -20,21 +20,26 @@ class LayerCache(NamedTuple):
     v_scale: torch.Tensor | None = None
 
 
+def _shape(spec: Spec) -> CacheSpec:
+    """All of a model's layers cache heads of one shape."""
+    return spec.layers[0].mixer.cache
+
+
 def _sides(spec: Spec) -> int:
     """A latent cache's values are the first columns of its keys."""
-    return 1 if spec.latent else 2
+    return 1 if _shape(spec).values_in_keys else 2
 
 
 def page_bytes(spec: Spec, dtype: torch.dtype) -> int:
     """What one page takes over all layers."""
-    head = spec.head_dim * dtype.itemsize + 4 * (dtype in BYTES)
-    return len(spec.layers) * _sides(spec) * spec.kv_heads * PAGE_SIZE * head
+    head = _shape(spec).width * dtype.itemsize + 4 * (dtype in BYTES)
+    return len(spec.layers) * _sides(spec) * _shape(spec).heads * PAGE_SIZE * head
 
 
 def new_stores(spec: Spec, pages: int, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
     """The whole cache as [layers * sides, pages, heads, PAGE_SIZE, D], then any scales with a D of 1."""
-    heads = (len(spec.layers) * _sides(spec), pages, spec.kv_heads, PAGE_SIZE)
-    stores = [torch.empty(*heads, spec.head_dim, dtype=dtype, device=device)]
+    heads = (len(spec.layers) * _sides(spec), pages, _shape(spec).heads, PAGE_SIZE)
+    stores = [torch.empty(*heads, _shape(spec).width, dtype=dtype, device=device)]
     if dtype in BYTES:
         stores.append(torch.empty(*heads, 1, dtype=torch.float32, device=device))
     return stores
@@ -42,8 +47,9 @@ def new_stores(spec: Spec, pages: int, dtype: torch.dtype, device: torch.device)
 
 def layer_cache(spec: Spec, stores: list[torch.Tensor], layer: int) -> LayerCache:
     data, *scaled = (store.unflatten(0, (-1, _sides(spec)))[layer].transpose(2, 3) for store in stores)
-    cache = LayerCache(data[0], data[0, ..., : spec.latent.rank] if spec.latent else data[1])
+    shape = _shape(spec)
+    cache = LayerCache(data[0], data[0, ..., : shape.value_width] if shape.values_in_keys else data[1])
     if not scaled:
         return cache
     scales = scaled[0][..., 0]
-    return cache._replace(k_scale=scales[0], v_scale=None if spec.latent else scales[1])
+    return cache._replace(k_scale=scales[0], v_scale=None if shape.values_in_keys else scales[1])

@@ -10,7 +10,7 @@ from samebits.integrations.transformers.dense import norm_of
 from samebits.integrations.transformers.marks import NAME, mark_of
 from samebits.integrations.transformers.masks import Layout
 from samebits.integrations.transformers.stacking import QKV, stacked
-from samebits.models.spec import Spec
+from samebits.models.spec import RopeSpec
 from samebits.operands import Norm, Rope, Temperature
 from samebits.ops.attention.append import append_kv
 from samebits.ops.attention.op import attention
@@ -63,21 +63,22 @@ def _frequencies_on(device: torch.device, frequencies: tuple[float, ...]) -> tor
 def rotary_forward(module: Any, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Angles are rounded as in `Rope.make_table`. Latent attention gets transformers' (cos, sin)."""
     # The module's own `inv_freq` has the host's last bits, and `model.to(dtype)` rounds it to 16 bits.
-    spec = mark_of(module).spec
-    frequencies = _frequencies_on(x.device, spec.rope_frequencies)
+    mixers = [layer.mixer for layer in mark_of(module).spec.layers]
+    rope = next((mixer.rope for mixer in mixers if mixer.rope), RopeSpec((0.0,)))
+    frequencies = _frequencies_on(x.device, rope.frequencies)
     angles = (position_ids.expand(x.shape[:2])[..., None].float() * frequencies).double()
-    table = (torch.cat([angles.cos(), angles.sin()], 2) * spec.rope_factor).float()
-    if spec.latent:
+    table = (torch.cat([angles.cos(), angles.sin()], 2) * rope.factor).float()
+    if mixers[0].cache.values_in_keys:
         return tuple(half.repeat(1, 1, 2) for half in table.to(x.dtype).chunk(2, 2))
     tokens = x.shape[:2].numel()
     starts = torch.arange(0, 2 * tokens, tokens, dtype=torch.int32, device=x.device)
     return Turns(table.flatten(0, 1), starts[1:], starts)
 
 
-def _head_norms(module: Any, spec: Spec, like: torch.Tensor) -> tuple[Norm | None, Norm | None]:
+def _head_norms(module: Any, spec: Any, like: torch.Tensor) -> tuple[Norm | None, Norm | None]:
     if spec.head_norms == "learned":
         return norm_of(module.q_norm), norm_of(module.k_norm)
-    unit = Norm(like.new_ones(spec.head_dim), spec.norm_eps) if spec.head_norms else None
+    unit = Norm(like.new_ones(spec.head_dim), mark_of(module).spec.norm_eps) if spec.head_norms else None
     return unit, unit
 
 
@@ -89,8 +90,9 @@ def attention_forward(
     **arguments: Any,
 ) -> tuple[torch.Tensor, None]:
     """Any family's layer but DeepSeek's, with one launch for QKV and one for head norms and RoPE."""
-    spec, (batch, queries, width) = mark_of(module).spec, hidden_states.shape
-    turned, temperature = spec.layers[module.layer_idx].rope, None
+    spec: Any = mark_of(module).spec.layers[module.layer_idx].mixer
+    batch, queries, width = hidden_states.shape
+    turned, temperature = spec.rope, None
     if spec.temperature and not turned:
         # transformers would count left padding among these positions.
         positions = attention_mask.positions(queries)
@@ -100,7 +102,7 @@ def attention_forward(
     q, k, v = heads.split_with_sizes([spec.heads, spec.kv_heads, spec.kv_heads], 1)
     if turned:
         table, seq_lens, q_starts = position_embeddings
-        rope = Rope(table, spec.rope_style, *_head_norms(module, spec, q))
+        rope = Rope(table, spec.rope.style, *_head_norms(module, spec, q))
         new = k.new_empty(2, 1, *k.shape).unbind()
         turned_q = append_kv(k, v, new[0], new[1], seq_lens, q=q, q_starts=q_starts, rope=rope)
         assert turned_q is not None

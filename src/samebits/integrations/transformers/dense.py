@@ -29,4 +29,5 @@ def norm_forward(module: Any, hidden_states: torch.Tensor) -> torch.Tensor:
 
 
 def mlp_forward(module: Any, x: torch.Tensor) -> torch.Tensor:
-    return module.down_proj(linear(x, *stacked(module, GATE_UP), activation=mark_of(module).spec.activation))
+    mlp: Any = mark_of(module).spec.layers[0].mlp
+    return module.down_proj(linear(x, *stacked(module, GATE_UP), activation=mlp.activation))

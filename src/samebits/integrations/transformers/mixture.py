@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from samebits.integrations.transformers.marks import mark_of
+from samebits.models.layers.mixture import MixtureSpec
+from samebits.models.spec import Spec
 from samebits.ops.experts.op import experts
 from samebits.ops.experts.routing import route
 from samebits.ops.linear.op import linear
@@ -45,6 +47,10 @@ BLOCKS = {
 }
 
 
+def _mixture(spec: Spec) -> MixtureSpec:
+    return next(layer.mlp for layer in spec.layers if isinstance(layer.mlp, MixtureSpec))
+
+
 def _router_logits(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     if weight.dtype != torch.float32:
         return linear(x, weight, bias, out_dtype=torch.float32)
@@ -56,8 +62,7 @@ def _router_logits(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | N
 
 def router_forward(module: Any, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
     family, spec, _ = mark_of(module)
-    m = spec.mixture
-    assert m is not None
+    m = _mixture(spec)
     logits = _router_logits(hidden_states, module.weight, module.bias if m.bias else None)
     weights, ids = route(
         logits,
@@ -90,7 +95,6 @@ def experts_forward(
 ) -> torch.Tensor:
     """`ExpertsInterface`'s function."""
     family, spec, _ = mark_of(module)
-    assert spec.mixture is not None
     block = BLOCKS[family]
     gate_up, down, gate_up_bias, down_bias = module.gate_up_proj, module.down_proj, None, None
     if block.interleaved:
@@ -105,8 +109,8 @@ def experts_forward(
         top_k_index,
         gate_up_bias=gate_up_bias,
         down_bias=down_bias,
-        activation=spec.activation,
-        weigh=spec.mixture.weigh,
+        activation=_mixture(spec).activation,
+        weigh=_mixture(spec).weigh,
     )
 
 

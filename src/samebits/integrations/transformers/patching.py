@@ -55,7 +55,7 @@ _STACKS: dict[Forward, tuple[str, ...]] = {attention_forward: QKV, mlp_forward: 
 def _read_spec(config: Any) -> Spec:
     need_option("model_type", config.model_type, FAMILIES)
     spec = read_spec(config.to_dict() | {"architectures": None})
-    for size in ("qk_head_dim", "v_head_dim") if spec.latent else ():
+    for size in ("qk_head_dim", "v_head_dim") if spec.layers[0].mixer.cache.values_in_keys else ():
         need_option(size, getattr(config, size), range(16, MAX_HEAD_SIZE + 1, 16))
     return spec
 
@@ -70,7 +70,7 @@ def _forward_of(name: str, module: nn.Module, family: str, spec: Spec) -> Forwar
         for ending, forward in _BY_ENDING.items():
             if kind.__name__.endswith(ending):
                 # These go through transformers' interfaces by themselves. Llama4's experts do not.
-                latent = forward is attention_forward and spec.latent
+                latent = forward is attention_forward and spec.layers[0].mixer.cache.values_in_keys
                 dispatched = forward is experts_forward and hasattr(module, "config")
                 return None if latent or dispatched else forward
     raise TypeError(

@@ -1,0 +1,105 @@
+"""The mixture of experts."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from samebits.models.layers.context import Context, Ops
+from samebits.models.layers.mlp import MlpWeights, add_mlp
+from samebits.models.spec import Projection
+from samebits.operands import Norm
+from samebits.ops.experts.op import experts
+from samebits.ops.experts.routing import route
+
+
+class Routes(NamedTuple):
+    logits: torch.Tensor  # float32 [T, experts]
+    weights: torch.Tensor  # [T, active]
+    ids: torch.Tensor  # [T, active]
+
+
+@dataclass(frozen=True, eq=False)
+class MixtureWeights:
+    router: Projection
+    gate_up: Projection
+    down: Projection
+    shared: int = 0  # how many of the last experts are shared, so that the router does not score them
+    choice_bias: torch.Tensor | None = None
+    shared_mlp: MlpWeights | None = None  # the shared experts, if they are not stored like the routed ones
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        """Those that every token goes through as a plain `linear`."""
+        return self.router, *(self.shared_mlp.projections if self.shared_mlp else ())
+
+
+@dataclass(frozen=True)
+class MixtureSpec:
+    """The fields from `activation` to `weigh` are keywords of `route` and `experts`."""
+
+    experts: int
+    active: int  # how many of them a token is routed to
+    width: int
+    activation: str = "swiglu"
+    shared: int = 0  # further experts, which every token goes through
+    score: str = "softmax"
+    renormalize: bool = True
+    groups: int = 1
+    keep_groups: int = 1
+    scale: float = 1.0
+    weigh: str = "output"
+    bias: bool = False  # in the router and the experts
+    choice_bias: bool = False  # added to the scores to choose experts, but not to weigh them
+    routed: ClassVar[bool] = True
+
+    def activation_bytes(self, hidden: int) -> int:
+        # Each visit to an expert has its gated row and a float32 output.
+        visit = 3 * self.width + 4 * hidden + 32
+        return hidden + 4 * self.experts + (self.active + self.shared) * visit
+
+    def forward(
+        self, weights: MixtureWeights, hidden: torch.Tensor, norm: Norm, context: Context, layer: int
+    ) -> torch.Tensor:
+        x = context.normalize(hidden, norm)
+        hidden = self.add_experts(weights, hidden, x, self.choose_experts(weights, x, context), context)
+        if weights.shared_mlp:
+            hidden = add_mlp(hidden, x, None, weights.shared_mlp, self.activation, context)
+        return hidden
+
+    def choose_experts(self, weights: MixtureWeights, x: torch.Tensor, ops: Ops) -> Routes:
+        logits = ops.project(x, weights.router, out_dtype=torch.float32)
+        chosen = route(
+            logits,
+            self.active,
+            score=self.score,
+            renormalize=self.renormalize,
+            bias=weights.choice_bias,
+            groups=self.groups,
+            keep_groups=self.keep_groups,
+            scale=self.scale,
+            pdl=ops.pdl,
+        )
+        return Routes(logits, *chosen)
+
+    def add_experts(
+        self, weights: MixtureWeights, hidden: torch.Tensor, x: torch.Tensor, routes: Routes, ops: Ops
+    ) -> torch.Tensor:
+        gate_up, down = weights.gate_up, weights.down
+        assert gate_up.x_scale is None or isinstance(gate_up.x_scale, str)
+        return experts(
+            x,
+            gate_up.weight,
+            down.weight,
+            routes.weights,
+            routes.ids,
+            gate_up_bias=gate_up.bias,
+            down_bias=down.bias,
+            activation=self.activation,
+            shared=weights.shared,
+            weigh=self.weigh,
+            x_scale=gate_up.x_scale,
+            residual=hidden,
+            out=hidden if ops.in_place else None,
+            pdl=ops.pdl,
+        )
