@@ -14,7 +14,7 @@ from samebits.bench.report import ABSENT, Measurement
 from samebits.bench.shapes import SHAPES
 from samebits.bench.steps import BATCHES, PREFILL_BATCH, PROMPT_TOKENS, STEPS, time_cases
 from samebits.engine.request import SamplingParams
-from samebits.formats import Mxfp4Weight
+from samebits.formats import stored_bytes
 from samebits.llm import LLM
 from samebits.models.cache import PAGE_SIZE, page_bytes
 from samebits.models.layers.mixture import MixtureSpec
@@ -22,11 +22,7 @@ from samebits.models.spec import Projection, Spec, Weights
 
 
 def _matrix_bytes(*projections: Projection) -> int:
-    """But for biases and FP8's scales. Those of MXFP4 are a sixteenth of its values, so they count."""
-    weights = (projection.weight for projection in projections)
-    return sum(
-        w.blocks.nbytes + w.scales.nbytes if isinstance(w, Mxfp4Weight) else w.data.nbytes for w in weights
-    )
+    return sum(stored_bytes(projection.weight) for projection in projections)
 
 
 def step_bytes(spec: Spec, weights: Weights, batch: int, length: int) -> int:

@@ -1,6 +1,7 @@
 """From the checked arguments of `linear` to its kernel launches."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -170,7 +171,7 @@ def _blocks(c: EpilogueConfig, rows: int) -> int:
 
 def plan_launches(
     m: LinearArgs, strides: LinearArgs, p: Problem, o: Options, quantize: str | None, target: Target
-) -> Launch | _ManyRows | None:
+) -> Callable[..., None] | None:
     """What to call with the arguments, or None if a kernel of its own is to normalise or quantise x first."""
     p = p._replace(tma=target.arch >= 90 and _fits_tma(m, strides, p))
     schedule = o.schedule or choice.choose(p, target)
@@ -192,15 +193,15 @@ def plan_launches(
         )
 
     if schedule.split not in UNSTACKED:
-        fused = {"resident": resident, "early": resident and p.early, "eps": o.eps, "quantize": quantize}
-        return launch(few_rows_kernel, FewRowsConfig(**fields | fused))
+        fields |= {"resident": resident, "early": resident and p.early, "eps": o.eps, "quantize": quantize}
+        return launch(few_rows_kernel, FewRowsConfig(**fields))
     config = ProductConfig(**fields)
     tma = schedule.tma and (config.tokens_as_rows or not p.gated)
     layouts = _tma_layouts(config, p.rows, strides) if tma else None
     if schedule.split == "serial":
         return _ManyRows(launch(many_rows_kernel, config), layouts)
     shared = {field.name: fields[field.name] for field in dataclasses.fields(EpilogueConfig)}
-    epilogue = EpilogueConfig(**shared | {"block_n": 128, "block_m": 4})
+    epilogue = dataclasses.replace(EpilogueConfig(**shared), block_n=128, block_m=4)
     grid, constants = (_blocks(epilogue, p.rows),), (strides, p.rows, epilogue)
     fold = Launch(fold_kernel, grid, constants, device, target, registers=LATENCY_REGISTERS)
     sums = Meta.fresh((p.segments, p.rows, p.n), torch.float32, device)
