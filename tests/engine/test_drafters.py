@@ -8,15 +8,16 @@ from samebits.engine.drafters import Lookup
 from samebits.engine.request import Request
 from samebits.engine.rows import Rows
 from samebits.engine.transfer import upload
+from samebits.models.cache import Placement
 from samebits.models.decoder import Batch
 from tests.support.engines import save_model
 from tests.support.tokenizers import byte_level
 
 
 def test_a_lookup_copies_from_a_prefill(device):
-    lookup, known = Lookup(64, device, 4, 128), [*range(60, 20, -1), 31]
+    lookup, known = Lookup(64, device, Placement(4), 128), [*range(60, 20, -1), 31]
     # The second row is padding, with as many queries as would reach the first one's page.
-    rows = Rows.of([Request(known, sb.SamplingParams(), 1, pages=[0, 3])], [len(known), 0], 4, device)
+    rows = Rows.of([Request(known, sb.SamplingParams(), 1, tables=[[0, 3]])], [len(known), 0], 4, device)
     batch = Batch(rows.field("length"), rows.page_table, upload([0, len(known), len(known) + 32], device))
     lookup.read(upload(known + [63] * 32, device), batch, False)
     rows.field("token").fill_(30)

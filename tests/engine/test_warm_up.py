@@ -10,12 +10,15 @@ from tests.support.offline import listing_variants
 from tests.support.prompts import mixed_params, random_prompts
 
 pytestmark = pytest.mark.large
+WINDOWED = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
 
 
-@pytest.mark.parametrize("drafter", ["none", "lookup", "model"])
-def test_no_variant_is_new_after_start_up(tmp_path, drafter):
+@pytest.mark.parametrize(
+    ("drafter", "config"), [("none", {}), ("lookup", {}), ("model", {}), ("lookup", WINDOWED)]
+)
+def test_no_variant_is_new_after_start_up(tmp_path, drafter, config):
     """No kernel runs, so every token is 0 and every draft is right."""
-    model = load(save_model(tmp_path, max_position_embeddings=4096), CPU)
+    model = load(save_model(tmp_path, max_position_embeddings=4096, **config), CPU)
     speculate = {"none": False, "lookup": "auto", "model": model}[drafter]
     llm = sb.LLM(model, speculate=speculate, max_batch=32, cache_tokens=1 << 15)
     if speculate:

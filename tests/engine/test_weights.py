@@ -73,7 +73,7 @@ def test_weights_that_another_llm_runs_on_are_not_updated(folder):
 
 def test_the_cache_can_be_released_and_retaken(folder, device):
     llm = tiny_llm(folder, device)
-    want, keys = llm.generate(PROMPTS, PARAMS), weakref.ref(llm.engine.runner.decoder.caches[0].k_cache)
+    want, keys = llm.generate(PROMPTS, PARAMS), weakref.ref(llm.engine.runner.decoder.cache.layers[0].k_cache)
     held = torch.cuda.memory_reserved() if device.type == "cuda" else None
     llm.release_cache()
     llm.release_cache()

@@ -5,8 +5,7 @@ import torch
 
 from samebits.checkpoint import random_checkpoint
 from samebits.models.cache import PAGE_SIZE, page_bytes
-from samebits.models.decoder import Decoder
-from tests.support.checkpoints import CPU
+from tests.support.checkpoints import CPU, new_decoder
 from tests.support.moe_checkpoints import (
     mixture_config,
 )
@@ -16,7 +15,7 @@ pytestmark = pytest.mark.large
 
 def decoder_of(family, **options):
     checkpoint = random_checkpoint(mixture_config(family, **options), CPU)
-    return Decoder(checkpoint.spec, checkpoint.weights, 1, PAGE_SIZE)
+    return new_decoder(checkpoint, 1)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +34,8 @@ def test_distinct_layers_has_one_layer_of_each_kind(family, options, want):
 def test_the_latent_cache_holds_one_head_once():
     decoder = decoder_of("deepseek_v3")
     storages = {
-        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for c in decoder.caches for t in c[:2]
+        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes()
+        for c in decoder.cache.layers.values()
+        for t in c[:2]
     }
     assert sum(storages.values()) == page_bytes(decoder.spec, torch.bfloat16) == 2 * PAGE_SIZE * (64 + 16) * 2

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from samebits.models.cache import PAGE_SIZE
+from samebits.models.cache import PAGE_SIZE, KVCache, Placement, layer_groups
 from samebits.models.decoder import Batch, Decoder
 
 CPU = torch.device("cpu")
@@ -85,10 +85,17 @@ def stacked_projections(tensors):
     ]
 
 
+def new_decoder(checkpoint, pages):
+    """It has that many pages for each cache group."""
+    spec, embedding = checkpoint.spec, checkpoint.weights.embedding
+    groups = len(layer_groups(spec))
+    cache = KVCache(spec, Placement(pages * groups, range(groups), groups), embedding.dtype, embedding.device)
+    return Decoder(spec, checkpoint.weights, cache, pages * PAGE_SIZE)
+
+
 def our_logits(checkpoint, tokens=TOKENS):
-    pages = -(-len(tokens) // PAGE_SIZE)
-    decoder = Decoder(checkpoint.spec, checkpoint.weights, pages, pages * PAGE_SIZE)
-    described = ([len(tokens)], [list(range(pages))], [0, len(tokens)])
+    decoder = new_decoder(checkpoint, -(-len(tokens) // PAGE_SIZE))
+    described = ([len(tokens)], [list(range(decoder.cache.placement.pages))], [0, len(tokens)])
     batch = Batch(
         *(torch.tensor(x, dtype=torch.int32, device=decoder.device) for x in described), len(tokens)
     )

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from samebits.engine.pages import PagePool
+from samebits.engine.groups import PagePool
 from samebits.engine.request import NOT_FINITE, Request, SamplingParams
 from samebits.engine.rows import Rows
 from samebits.engine.runner import Runner
 from samebits.engine.scoring import RANKED_ROWS, largest, scores
 from samebits.engine.transfer import take, upload
+from samebits.models.cache import PAGE_SIZE
 from samebits.models.decoder import Batch
 
 MAX_WIDTH = 512
@@ -48,21 +49,38 @@ class Search(NamedTuple):
         """The best `width` paths that end, best first. Nothing else may be using the runner or the pool."""
         shared = len(self.prompt) // pool.page_size
         own = pool.needed(len(self.prompt) + self.budget - 1) - shared
-        if (needed := shared + self.width * own) > pool.free:
+        needed = [shared - group.first_needed(shared) + self.width * own for group in pool.groups]
+        if not pool.has_free(needed):
             raise ValueError(
-                f"width {self.width} and max_tokens {self.budget} need a cache of {needed * pool.page_size} "
-                f"tokens; it has {pool.free * pool.page_size}"
+                f"width {self.width} and max_tokens {self.budget} need a cache of "
+                f"{pool.size_for(needed) * pool.page_size} tokens; it has {pool.free * pool.page_size}"
             )
-        pages = pool.take(needed)
+        beams = [Request(self.prompt, SamplingParams(), 1) for _ in range(self.width)]
         try:
-            tables = [pages[:shared] + pages[shared + i * own :][:own] for i in range(self.width)]
-            return self._search(_Beams(runner, self.prompt, tables, pool.page_size))
+            logits = self._read_prompt(runner, pool, beams[0])
+            for beam in beams[1:]:
+                pool.fork(beams[0], beam, shared)
+            for beam in beams:
+                pool.reserve_prefill(beam, len(self.prompt) + self.budget - 1)
+            return self._search(_Beams(runner, beams), logits)
         finally:
-            pool.give_back(pages)
+            for beam in beams:
+                pool.release(beam)
 
-    def _search(self, beams: "_Beams") -> list[Path]:
+    def _read_prompt(self, runner: Runner, pool: PagePool, request: Request) -> torch.Tensor:
+        """Prefill the prompt into the request's pages. Returns the logits after it."""
+        request.tables, start = [[] for _ in pool.groups], 0
+        while start < len(self.prompt):
+            end = pool.reserve_prefill(request, min(start + runner.chunk_tokens, len(self.prompt)))
+            rows = Rows.of([request], [end], runner.width, runner.device)
+            hidden = runner.prefill_step.read(self.prompt[start:end], [0, end - start], rows, end)
+            pool.release_behind(request, end // pool.page_size)
+            start = end
+        return runner.decoder.logits(take(hidden, [len(hidden) - 1]))
+
+    def _search(self, beams: "_Beams", logits: torch.Tensor) -> list[Path]:
         """As in transformers, a path may end only from among a step's best `width`."""
-        live, ended, logits = [Path([], [], 0.0, 0)], [], beams.read_prompt()
+        live, ended = [Path([], [], 0.0, 0)], []
         while True:
             self.check_cancelled()
             paths = list(_extend(live, logits, self.width * (1 + len(self.stops))))
@@ -105,25 +123,13 @@ def _extend(live: list[Path], logits: torch.Tensor, count: int) -> Iterator[Path
 
 
 class _Beams:
-    """The beams' cache. The first one's pages hold the prompt."""
+    """The beams' cache. They share the prompt's full pages, and the first one has the rest of it."""
 
-    def __init__(self, runner: Runner, prompt: list[int], tables: list[list[int]], page_size: int) -> None:
-        self._runner, self._prompt, self._first_pages = runner, prompt, tables[0]
-        self._tables = upload(tables, runner.device)
+    def __init__(self, runner: Runner, beams: list[Request]) -> None:
+        self._runner, self._prompt = runner, beams[0].prompt
+        self._tables = upload([beam.tables for beam in beams], runner.device).flatten(1)
         # For each beam and position, the beam in whose pages that key is.
-        self._writers = self._tables.new_zeros(len(tables), len(tables[0]) * page_size)
-
-    def read_prompt(self) -> torch.Tensor:
-        """The logits after the prompt."""
-        runner, prompt = self._runner, self._prompt
-        request = Request(prompt, SamplingParams(), 1, pages=self._first_pages)
-        for start in range(0, len(prompt), runner.chunk_tokens):
-            tokens = prompt[start : start + runner.chunk_tokens]
-            end = start + len(tokens)
-            hidden = runner.prefill_step.read(
-                tokens, [0, len(tokens)], Rows.of([request], [end], runner.width, runner.device), end
-            )
-        return runner.decoder.logits(take(hidden, [len(hidden) - 1]))
+        self._writers = self._tables.new_zeros(len(beams), len(beams[0].tables[0]) * PAGE_SIZE)
 
     def step(self, live: list[Path]) -> torch.Tensor:
         """The logits after each path."""

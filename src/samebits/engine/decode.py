@@ -1,6 +1,7 @@
 """A decode step on the device, from the last tokens to the next ones. It can be a CUDA graph."""
 
 from contextlib import nullcontext
+from itertools import product
 
 import torch
 
@@ -68,5 +69,7 @@ class DecodeStep:
         drafts.accept(drafted, places.outcomes, places.field("key"), *state, outcomes)
         paths = outcomes[..., -1]
         self._drafter.learn(tokens, batch, paths, logits)
-        for store in self._decoder.stores if form.tree else ():
-            drafts.move(store, rows.page_table, seq_lens, paths)
+        if form.tree:
+            cache = self._decoder.cache
+            for table, store in product(cache.placement.tables(rows.page_table), cache.stores):
+                drafts.move(store, table, seq_lens, paths)

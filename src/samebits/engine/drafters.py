@@ -1,7 +1,7 @@
 """Guesses at a sequence's next tokens. A guess never changes a result, only how soon it comes.
 
-Drafters work on the device, inside the step's graph. What they keep of a sequence is stored by the ids of
-its pages, so it is shared, evicted and recomputed along with the model's own cache.
+Drafters work on the device, inside the step's graph. What they keep of a sequence is stored by page id in a
+cache group, so it is shared, evicted and recomputed along with the model's own cache.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,11 +11,12 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from samebits.draft_args import CANDIDATES
+from samebits.draft_args import CANDIDATES, HISTORY, SUFFIX
 from samebits.engine.draft_policy import CHAINS, MAX_TOKENS, TREES, DraftShape
 from samebits.engine.rows import Rows
-from samebits.models.cache import PAGE_SIZE, page_bytes
+from samebits.models.cache import PAGE_SIZE, KVCache, Placement, StoreSpec, store_spec
 from samebits.models.decoder import Batch, Decoder, activation_bytes
+from samebits.models.reach import Reach
 from samebits.models.spec import Spec, Weights
 from samebits.ops import drafts
 from samebits.ops.drafts import Drafts
@@ -50,9 +51,10 @@ class Lookup:
 
     forms, cost = CHAINS + TREES, 0.0
 
-    def __init__(self, vocabulary: int, device: torch.device, pages: int, context: int) -> None:
+    def __init__(self, vocabulary: int, device: torch.device, placement: Placement, context: int) -> None:
+        self._placement = placement
         # The last page takes what padding writes.
-        history = torch.zeros(pages + 1, PAGE_SIZE, dtype=torch.int32, device=device)
+        history = torch.zeros(placement.pages + 1, PAGE_SIZE, dtype=torch.int32, device=device)
         common = torch.arange(vocabulary * CANDIDATES, dtype=torch.int32, device=device)
         self._memory = drafts.Memory(history, common.view(vocabulary, -1) % min(vocabulary, COMMON_TOKENS))
         self._out = {f: Drafts.blank(MAX_TOKENS // f.nodes, f.nodes, f.tree, device) for f in self.forms}
@@ -60,12 +62,16 @@ class Lookup:
     def read(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> None:
         owners, history = batch.owners(len(tokens)), self._memory.history
         positions = batch.positions(len(tokens), owners)
-        pages = batch.page_table[owners, positions.clamp(min=0) // PAGE_SIZE]
+        pages = self._table(batch.page_table)[owners, positions.clamp(min=0) // PAGE_SIZE]
         history[pages.masked_fill_(positions < 0, len(history) - 1), positions % PAGE_SIZE] = tokens
 
     def draft(self, rows: Rows, form: DraftShape, warmup: bool) -> Drafts:
         return drafts.propose(
-            self._memory, rows.page_table, rows.field("token"), rows.field("length"), self._out[form]
+            self._memory,
+            self._table(rows.page_table),
+            rows.field("token"),
+            rows.field("length"),
+            self._out[form],
         )
 
     def beside(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> AbstractContextManager[None]:
@@ -76,7 +82,10 @@ class Lookup:
     ) -> None:
         """A batch too large for drafts is spared a second read of its logits."""
         ranked = logits if len(tokens) <= MAX_TOKENS else None
-        drafts.learn(self._memory, batch.page_table, batch.seq_lens, tokens, paths, ranked)
+        drafts.learn(self._memory, self._table(batch.page_table), batch.seq_lens, tokens, paths, ranked)
+
+    def _table(self, page_tables: torch.Tensor) -> torch.Tensor:
+        return self._placement.tables(page_tables)[0]
 
 
 class DraftModel:
@@ -85,10 +94,11 @@ class DraftModel:
     forms: tuple[DraftShape, ...] = CHAINS[:-1]
 
     def __init__(
-        self, spec: Spec, weights: Weights, vocabulary: int, cost: float, pages: int, context: int
+        self, spec: Spec, weights: Weights, vocabulary: int, cost: float, placement: Placement, context: int
     ) -> None:
         """`vocabulary` is the main model's. Either model's may have more padding than the other's."""
-        self._decoder, self._vocabulary, self.cost = Decoder(spec, weights, pages, context), vocabulary, cost
+        cache = KVCache(spec, placement, weights.embedding.dtype, weights.embedding.device)
+        self._decoder, self._vocabulary, self.cost = Decoder(spec, weights, cache, context), vocabulary, cost
         self._stream = torch.cuda.Stream(self._decoder.device) if weights.embedding.is_cuda else None
 
     def read(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> None:
@@ -121,22 +131,23 @@ class DraftModel:
     def learn(
         self, tokens: torch.Tensor, batch: Batch, paths: torch.Tensor | None, logits: torch.Tensor
     ) -> None:
-        """Its weights are all that it knows."""
+        """A draft model has nothing to update after a step."""
 
 
 class Drafting(NamedTuple):
     """A kind of drafter, before the cache has a size."""
 
-    start: Callable[[int, int], Drafter]  # takes the pages and the context
-    page_bytes: int  # that it adds to each page
+    start: Callable[[Placement, int], Drafter]  # also takes the context
+    store: StoreSpec  # what it keeps of each sequence
 
     @classmethod
     def by_lookup(cls, spec: Spec, device: torch.device) -> "Drafting":
-        return cls(partial(Lookup, spec.vocabulary, device), 4 * PAGE_SIZE)
+        history = StoreSpec((Reach(window=HISTORY + SUFFIX + 1),), 4 * PAGE_SIZE, small=True)
+        return cls(partial(Lookup, spec.vocabulary, device), history)
 
     @classmethod
     def by_model(cls, spec: Spec, draft: Spec, weights: Weights) -> "Drafting":
         # A layer's weights go roughly as its width times its activations. A plain step runs both.
         ours, theirs = (len(s.layers) * s.hidden * activation_bytes(s) for s in (draft, spec))
-        size = page_bytes(draft, weights.embedding.dtype)
-        return cls(partial(DraftModel, draft, weights, spec.vocabulary, ours / (ours + theirs)), size)
+        store = store_spec(draft, weights.embedding.dtype)
+        return cls(partial(DraftModel, draft, weights, spec.vocabulary, ours / (ours + theirs)), store)

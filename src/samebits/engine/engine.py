@@ -7,11 +7,11 @@ import torch
 
 from samebits.engine import draft_policy, memory
 from samebits.engine.drafters import Drafting
+from samebits.engine.layout import CachePlan
 from samebits.engine.loop import Loop
-from samebits.engine.pages import PagePool
 from samebits.engine.runner import Runner
 from samebits.engine.scheduler import Scheduler
-from samebits.models.cache import PAGE_SIZE, page_bytes
+from samebits.models.cache import PAGE_SIZE, KVCache, store_spec
 from samebits.models.decoder import Decoder
 from samebits.models.spec import Spec, Weights
 from samebits.ops.launch import cdiv
@@ -25,8 +25,8 @@ class Stats(NamedTuple):
 
     running: int
     waiting: int
-    pages: int
-    free_pages: int  # blank, or holding a prefix that nobody is using
+    pages: int  # the cache's size, in pages of every layer
+    free_pages: int  # how much of that is blank, or holds a prefix that nobody is using
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
@@ -49,16 +49,17 @@ class Engine:
         self._spec, self._weights, self._drafting = spec, weights, drafting
         self._kv_dtype, self._graphs = kv_dtype, graphs
         self.device, on_gpu = weights.embedding.device, weights.embedding.is_cuda
-        size = page_bytes(spec, kv_dtype) + (drafting.page_bytes if drafting else 0)
+        plan = CachePlan(
+            store_spec(spec, kv_dtype), drafting.store if drafting else None, spec.context, max_batch
+        )
         if cache_tokens is None:
-            affordable = memory.affordable_pages(spec, size, self.device)
-            pages = min(affordable, max_batch * cdiv(spec.context, PAGE_SIZE))
+            pages = min(memory.affordable_pages(spec, plan.unit_bytes, self.device), plan.most_units)
         else:
             pages = cdiv(cache_tokens, PAGE_SIZE)
-        self.context = min(spec.context, pages * PAGE_SIZE)
-        self.cache_bytes = pages * size
+        self._layout = plan.lay_out(pages)
+        self.context, self.cache_bytes = self._layout.context, self._layout.nbytes
         self._chunk_tokens = memory.GPU_CHUNK if on_gpu else memory.CPU_CHUNK
-        self.scheduler = Scheduler(PagePool(pages, PAGE_SIZE), max_batch, self._chunk_tokens)
+        self.scheduler = Scheduler(self._layout.pool, max_batch, self._chunk_tokens)
         self.loop = Loop(self.scheduler, self.device)
         self.closed = False
         self.retake_cache()
@@ -116,9 +117,9 @@ class Engine:
             torch.cuda.empty_cache()
 
     def _new_runner(self) -> Runner:
-        pages = self.scheduler.pool.pages
-        decoder = Decoder(self._spec, self._weights, pages, self.context, self._kv_dtype)
-        drafter = self._drafting.start(pages, self.context) if self._drafting else None
+        cache = KVCache(self._spec, self._layout.model, self._kv_dtype, self.device)
+        decoder, placement = Decoder(self._spec, self._weights, cache, self.context), self._layout.drafter
+        drafter = self._drafting.start(placement, self.context) if self._drafting and placement else None
         runner = Runner(
             decoder, drafter, self.scheduler.max_batch, self._chunk_tokens, self.context, self._graphs
         )

@@ -103,9 +103,10 @@ class Request:
     cached: int | None = None  # prompt tokens found in the cache when it first ran
     finish_reason: str | None = None
 
-    pages: list[int] = field(default_factory=list)
-    prefixes: list[Hashable] = field(default_factory=list)  # the pool's names for its full pages
-    mapped: int = 0  # pages that its row on the device lists
+    tables: list[list[int]] = field(default_factory=list)  # while it runs, its pages in each cache group
+    prefixes: list[tuple[Hashable, bytes]] = field(default_factory=list)  # its pages' prefix cache keys
+    committed: int = 0  # its first pages, which came from the prefix cache or have been put there
+    mapped: int = 0  # the length of the tables in its row on the device
     sent: int = 0  # the most positions that it has in the cache once the steps sent so far have run
     scored: int = 0  # prompt positions sent to be scored
     pending: int = 0  # steps on their way, each of which is sure to yield a token

@@ -11,7 +11,6 @@ from samebits.engine.request import Request
 from samebits.engine.transfer import upload
 from samebits.models.decoder import PDL, Batch
 from samebits.ops import drafts
-from samebits.ops.launch import cdiv
 from samebits.ops.sample import sample
 
 # The fields of a row, each 4 bytes but the key.
@@ -44,7 +43,7 @@ def noise_key(seed: int, tokens: Sequence[int]) -> int:
 
 
 class Rows(NamedTuple):
-    """Views of an int32 matrix, each of whose rows holds the fields above and then a page table."""
+    """Views of an int32 matrix, each of whose rows holds the fields above and then its page tables."""
 
     words: torch.Tensor
 
@@ -52,8 +51,11 @@ class Rows(NamedTuple):
     def of(
         cls, requests: Sequence[Request], lengths: Sequence[int], width: int, device: torch.device
     ) -> "Rows":
-        """Rows for `requests` at those lengths. Lengths beyond the requests make padding rows."""
-        words = np.zeros((len(lengths), _WORDS + cdiv(width, 4) * 4), np.int32)
+        """Rows for `requests` at those lengths. Lengths beyond the requests make padding rows.
+
+        The tables of all cache groups lie side by side, and share `width` columns equally.
+        """
+        words = np.zeros((len(lengths), _WORDS + width), np.int32)
         fields = words[:, :_WORDS].view(_FIELDS)[:, 0]
         fields["top_p"] = 1
         for index, (request, length) in enumerate(zip(requests, lengths, strict=False)):
@@ -73,7 +75,9 @@ class Rows(NamedTuple):
                 p.tempered,
                 request.index,
             )
-            words[index, _WORDS : _WORDS + len(request.pages)] = request.pages
+            for group, table in enumerate(request.tables):
+                start = _WORDS + group * width // len(request.tables)
+                words[index, start : start + len(table)] = table
         return cls(upload(words, device))
 
     def field(self, name: str) -> torch.Tensor:
@@ -94,11 +98,13 @@ class Rows(NamedTuple):
         places: list[int] = []
         pages: list[int] = []
         for row, request in enumerate(requests):
-            if request.mapped < len(request.pages):
-                table = row * self.words.shape[1] + _WORDS
-                places += range(table + request.mapped, table + len(request.pages))
-                pages += request.pages[request.mapped :]
-                request.mapped = len(request.pages)
+            if request.mapped < len(request.tables[0]):
+                stride = self.words.shape[1]
+                for group, table in enumerate(request.tables):
+                    start = row * stride + _WORDS + group * (stride - _WORDS) // len(request.tables)
+                    places += range(start + request.mapped, start + len(table))
+                    pages += table[request.mapped :]
+                request.mapped = len(request.tables[0])
         if pages:
             both = upload([places, pages], self.words.device)
             self.words.view(-1).index_put_((both[0],), both[1])

@@ -58,7 +58,9 @@ class Runner:
         use_graphs: bool,
     ) -> None:
         self.decoder, self.device, self._drafter = decoder, decoder.device, drafter
-        self.chunk_tokens, self._context, self.width = chunk_tokens, context, cdiv(context, PAGE_SIZE)
+        self.chunk_tokens, self._context = chunk_tokens, context
+        # The columns of a row's page tables, each of which starts on a multiple of 16 bytes.
+        self.width = decoder.cache.placement.table_count * cdiv(context, 4 * PAGE_SIZE) * 4
         self._rows = Rows.of([], [0] * max_batch, self.width, self.device)
         self._padding = self._rows.words[:1].clone()
         self._decode_step = DecodeStep(decoder, drafter, self._rows)
@@ -91,7 +93,7 @@ class Runner:
             rows.sample(logits)
             steps.append(_sampled(joining, rows.outcomes[:, None], logits))
             for request in joining:
-                request.mapped = len(request.pages)
+                request.mapped = len(request.tables[0])
             # One that was preempted may come back before its old row has gone.
             staying = [request for request in self._batch if request.decoding and request not in joining]
             self._set_batch(staying + joining, joining, rows.words)
@@ -125,7 +127,7 @@ class Runner:
 
     def _time(self, shapes: list[Shape]) -> dict[Shape, float]:
         """On made-up sequences with different last tokens, so that they spread over any experts."""
-        for store in self.decoder.stores:
+        for store in self.decoder.cache.stores:
             store[:, 0].view(torch.uint8).zero_()
         made_up = Rows(self._rows.words.clone())
         made_up.field("token").copy_(torch.arange(len(made_up.words)) % self.decoder.spec.vocabulary)

@@ -2,16 +2,17 @@
 
 A step is planned before the results of the one ahead are known. So a request that meets a stop token runs
 one step too many, whose result is dropped. The device runs steps in order, so a page can be reused, or
-offered as a prefix, as soon as the last step that writes it has been sent.
+offered as a prefix, as soon as the last step that writes it has been sent. A window's page is released
+once every step that can read it has been sent.
 """
 
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from samebits.engine import draft_policy
-from samebits.engine.pages import PagePool
+from samebits.engine.groups import PagePool
 from samebits.engine.request import Request, Top
 
 # While other callers' sequences wait for their next token, a prefill is this many times shorter.
@@ -51,6 +52,11 @@ class Result(NamedTuple):
 Pending = Callable[[], list[Result]]
 
 
+def _by_group(tables: list[list[int]], start: int = 0) -> Iterator[tuple[int, int]]:
+    """The pages from index `start` on, each with its group's index."""
+    return ((group, page) for group, table in enumerate(tables) for page in table[start:])
+
+
 class Scheduler:
     """First come, first served. If pages run out, the latest request gives up its own and starts again."""
 
@@ -67,6 +73,7 @@ class Scheduler:
         self.counts: Counter[str] = Counter()
         self._owes_decode = False
         self._blocked: Request | None = None  # found too few pages, and none has been given back since
+        self._prefilled: list[Request] = []  # whose windows the last step moves on
 
     def add(self, request: Request) -> None:
         if request.inputs:
@@ -76,6 +83,8 @@ class Scheduler:
 
     def next_step(self) -> Prefill | Decode | None:
         """None if nothing can run until the results on their way are accepted, or nothing is left."""
+        while self._prefilled:
+            self._slide_windows(self._prefilled.pop())
         if self._owes_decode:
             self._owes_decode = False
             return self._next_decode() or self._next_prefill()
@@ -105,8 +114,8 @@ class Scheduler:
             draft_policy.record(request, result.form, accepted)
             self.counts["drafted_tokens"] += result.form.drafts
             self.counts["accepted_tokens"] += accepted
-        if reason != "error":
-            self._publish(request, request.inputs - 1)
+        if reason != "error" and self.pool.commit(request, request.inputs - 1) and self.pool.windowed:
+            self._slide_windows(request)
         if reason:
             self.finish(request, reason)
 
@@ -143,51 +152,56 @@ class Scheduler:
             return None
         # Whoever asked for many sequences at once gains nothing if some of them get ahead.
         caller = next(iter(begun or self.waiting)).caller
-        courteous = any(r.decoding and r.caller is not caller for r in self.running)
-        room = max(self.chunk_tokens // PREFILL_DIVISOR, 1) if courteous else self.chunk_tokens
+        others_decode = any(r.decoding and r.caller is not caller for r in self.running)
+        room = max(self.chunk_tokens // PREFILL_DIVISOR, 1) if others_decode else self.chunk_tokens
         chunks: list[Chunk] = []
-        written: set[int] = set()
+        written: set[tuple[int, int]] = set()  # as (group, page)
         while room and (request := begun.popleft() if begun else self._admit(written)):
-            chunks.append(chunk := self._chunk(request, room))
-            written.update(request.pages[chunk.start // self.pool.page_size :])
-            room -= chunk.end - chunk.start
+            wanted = min(request.inputs, request.sent + room)
+            end = self.pool.reserve_prefill(request, wanted)
+            if end > request.sent:
+                chunks.append(chunk := self._chunk(request, end))
+                written.update(_by_group(request.tables, chunk.start // self.pool.page_size))
+                room -= chunk.end - chunk.start
+            if end < wanted:
+                # It waits for pages. Nobody overtakes it, so those ahead end or preempt it, and it goes on.
+                break
         if not chunks:
             return None
+        if self.pool.windowed:
+            self._prefilled = [chunk.request for chunk in chunks]
         callers = {r.caller for r in self.running if r.decoding}
         self._owes_decode = bool(callers - {chunks[-1].request.caller})
         return Prefill(chunks)
 
-    def _chunk(self, request: Request, room: int) -> Chunk:
-        start, end = request.sent, min(request.inputs, request.sent + room)
+    def _chunk(self, request: Request, end: int) -> Chunk:
+        start = request.sent
         scored = request.unscored[: max(end - request.scored, 0)]
         request.sent, request.scored = end, request.scored + len(scored)
         request.decoding = request.budget > 0 and end == request.inputs
         request.pending += request.decoding
-        self._publish(request, end)
+        self.pool.commit(request, end)
         return Chunk(request, start, end, scored, request.decoding)
 
     def _may_admit(self) -> bool:
         first = next(iter(self.waiting), self._blocked)
         return first is not self._blocked and len(self.running) < self.max_batch
 
-    def _admit(self, written: set[int]) -> Request | None:
+    def _admit(self, written: set[tuple[int, int]]) -> Request | None:
         """Start the next request, unless it must wait for room, or for a prefix that this step writes."""
         if not self._may_admit():
             return None
         request, pool = next(iter(self.waiting)), self.pool
         reusable = request.scored if request.unscored else request.inputs - 1
-        prefixes = pool.match(request.scope, request.span(0, reusable))
-        shared = [prefix.page for prefix in prefixes]
-        own = pool.needed(request.inputs) - len(shared)
-        if not written.isdisjoint(shared):
+        matched = pool.match(request, reusable)
+        cached = len(matched[0]) * pool.page_size
+        if not written.isdisjoint(_by_group(matched)):
             return None
         # With a page spared for each running request, the newcomer is not preempted at once.
-        if own + len(self.running) > pool.free_beside(shared):
+        if not pool.admit(request, matched, spare=len(self.running)):
             self._blocked = request
             return None
-        pool.share(shared)
-        request.pages, request.prefixes = shared + pool.take(own), [prefix.name for prefix in prefixes]
-        request.sent = len(shared) * pool.page_size
+        request.sent = cached
         if request.cached is None:
             request.cached = request.sent
             self.counts.update(prompt_tokens=len(request.prompt), cached_tokens=request.sent)
@@ -214,27 +228,21 @@ class Scheduler:
 
     def _grow(self, batch: list[Request], positions: int) -> bool:
         """Send each request that many positions further, if there are pages for all of them."""
-        pool = self.pool
-        short = [r for r in batch if r.sent + positions > len(r.pages) * pool.page_size]
-        lacking = [pool.needed(r.sent + positions) - len(r.pages) for r in short]
-        if sum(lacking) > pool.free:
+        if not self.pool.reserve_decode(batch, positions):
             return False
-        for request, count in zip(short, lacking, strict=True):
-            request.pages += pool.take(count)
         for request in batch:
             request.sent += positions
             request.pending += 1
         return True
 
-    def _publish(self, request: Request, positions: int) -> None:
-        """Offer the pages that its first `positions` fill."""
-        size, names = self.pool.page_size, request.prefixes
-        for index in range(len(names), positions // size):
-            tokens = request.span(index * size, (index + 1) * size)
-            before = names[-1] if names else request.scope
-            names.append(self.pool.publish(before, tokens, request.pages[index]))
+    def _slide_windows(self, request: Request) -> None:
+        """Release the pages behind its windows. They stay in the prefix cache until they are needed."""
+        # A decoding request soon takes back one page in each group, so only more can unblock another.
+        released = self.pool.release_behind(request, request.committed)
+        if released > (len(self.pool.groups) if request.decoding else 0):
+            self._blocked = None
 
     def _evict(self, request: Request) -> None:
         self.running.remove(request)
-        self.pool.give_back(request.pages)
-        request.pages, request.decoding, self._blocked = [], False, None
+        self.pool.release(request)
+        request.decoding, self._blocked = False, None

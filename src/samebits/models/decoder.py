@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.models.cache import layer_cache, new_stores
+from samebits.models.cache import KVCache
 from samebits.models.layers.block import block, embed, head
 from samebits.models.layers.context import Context, Ops
 from samebits.models.spec import Layer, LayerSpec, Projection, Spec, Weights
@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     """Where a step's tokens sit, as `attention` takes it."""
 
     seq_lens: torch.Tensor
-    page_table: torch.Tensor
+    page_table: torch.Tensor  # those of all cache groups, side by side
     q_starts: torch.Tensor | None = None
     max_q_len: int | None = None
     max_seq_len: int | None = None
@@ -58,7 +58,9 @@ class _Step(Context):
 
     def __init__(self, decoder: "Decoder", batch: Batch, tokens: int) -> None:
         super().__init__(PDL, in_place=True)
-        self.layer_options, self.batch_options = decoder.attention_options, batch._asdict()
+        self.layer_options, self.group_of = decoder.attention_options, decoder.cache.group_of
+        tables = decoder.cache.placement.tables(batch.page_table)
+        self.group_options = [{**batch._asdict(), "page_table": table} for table in tables]
         if decoder.needs_positions:
             self.positions = batch.positions(tokens)
 
@@ -74,7 +76,7 @@ class _Step(Context):
         return attention(
             q,
             **self.layer_options[layer],
-            **self.batch_options,
+            **self.group_options[self.group_of[layer]],
             return_lse=False,
             scale=scale,
             sinks=sinks,
@@ -84,28 +86,23 @@ class _Step(Context):
 
 
 class Decoder:
-    """A model's weights, with a cache of `pages` pages for sequences of up to `context` tokens."""
+    """A model's weights and its cache, for sequences of up to `context` tokens."""
 
-    def __init__(
-        self, spec: Spec, weights: Weights, pages: int, context: int, kv_dtype: torch.dtype | None = None
-    ) -> None:
-        self.spec, self.weights = spec, weights
+    def __init__(self, spec: Spec, weights: Weights, cache: KVCache, context: int) -> None:
+        self.spec, self.weights, self.cache = spec, weights, cache
         self.device = weights.embedding.device
-        kv_dtype = kv_dtype or weights.embedding.dtype
-        self.stores = new_stores(spec, pages, kv_dtype, self.device)
-        self.caches = [layer_cache(spec, self.stores, layer) for layer in range(len(spec.layers))]
         self.needs_positions = any(layer.mixer.needs_positions for layer in spec.layers)
         ropes = {layer.mixer.rope for layer in spec.layers}
         tables = {rope: rope.table(context, self.device) for rope in ropes if rope}
         # The keywords of `attention` that belong to each layer.
         self.attention_options: list[dict[str, Any]] = [
             {
-                **cache._asdict(),
+                **cache.layers[index]._asdict(),
                 "window": mixer.cache.window,
                 "chunk": mixer.cache.chunk,
                 "rope": mixer.make_rope(layer.mixer, tables[mixer.rope]) if mixer.rope else None,
             }
-            for (mixer, _), layer, cache in zip(spec.layers, weights.layers, self.caches, strict=True)
+            for index, ((mixer, _), layer) in enumerate(zip(spec.layers, weights.layers, strict=True))
         ]
 
     def forward(self, tokens: torch.Tensor, batch: Batch, warmup: bool = False) -> torch.Tensor:
