@@ -1,4 +1,4 @@
-"""A patched model agrees with transformers by tolerance, and with itself by bits."""
+"""A patched model agrees with transformers by tolerance, and with itself and `LLM` by bits."""
 
 import copy
 import functools
@@ -7,10 +7,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, DynamicCache
 
+import samebits as sb
+from samebits.checkpoint import load
 from samebits.integrations.transformers import patch
 from tests.support.asserts import assert_as_accurate, assert_near, assert_same_bits
-from tests.support.checkpoints import TINY, tiny_model
+from tests.support.checkpoints import TINY, our_logits, tiny_model
 from tests.support.moe_checkpoints import EXPERTS, MIXTURES, Rerouted
+from tests.support.prompts import MODEL
 
 pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("ignore:gpt_oss interleaves")]
 
@@ -35,8 +38,8 @@ def _no_grad():
         yield
 
 
-def plain(family):
-    return tiny_model(family, eos_token_id=None, pad_token_id=0, **OPTIONS[family])
+def plain(family, **options):
+    return tiny_model(family, eos_token_id=None, pad_token_id=0, **OPTIONS[family] | options)
 
 
 @functools.cache
@@ -44,11 +47,11 @@ def patched(family, device):
     return patch(plain(family).to(device))
 
 
-def padded(device, side="left"):
+def padded(device, side="left", prompts=PROMPTS):
     def pad(rows):
         return torch.nn.utils.rnn.pad_sequence(rows, True, 0, side).to(device)
 
-    return pad(PROMPTS), pad([torch.ones_like(prompt) for prompt in PROMPTS])
+    return pad(prompts), pad([torch.ones_like(prompt) for prompt in prompts])
 
 
 def logits_of(model, tokens):
@@ -64,6 +67,68 @@ def generate(model, tokens, mask, **options):
     options |= {"max_new_tokens": STEPS, "output_logits": True, "return_dict_in_generate": True}
     out = model.generate(tokens, attention_mask=mask, do_sample=False, **options)
     return out.sequences[:, -STEPS:], torch.stack(out.logits, 1)
+
+
+def assert_equals_the_engine(model, checkpoint, lengths):
+    """From prefill with either padding, and from decode. Returns the sequences that were generated."""
+    device, prompts = model.device, [prompt[:length] for prompt, length in zip(PROMPTS, lengths, strict=True)]
+    new, decoded = generate(model, *padded(device, prompts=prompts))
+    sequences = [torch.cat([prompt, tokens.cpu()]) for prompt, tokens in zip(prompts, new, strict=True)]
+    wanted = [our_logits(checkpoint, sequence) for sequence in sequences]
+    for row, want in enumerate(wanted):
+        assert want.dtype == torch.float32 and want.isfinite().all()
+        assert_same_bits(decoded[row].cpu(), want[-STEPS - 1 : -1], f"decode, row {row}")
+    for side in ("left", "right"):
+        tokens, mask = padded(device, side, sequences)
+        logits = model(tokens, mask).logits
+        for row, want in enumerate(wanted):
+            assert_same_bits(logits[row, mask[row].bool()].cpu(), want, f"{side} padding, row {row}")
+    return sequences
+
+
+def assert_scores_equal(model, checkpoint, sequences):
+    llm = sb.LLM(checkpoint, max_batch=1, cache_tokens=512, graphs=False)
+    for sequence, want in zip(sequences, llm.score([s.tolist() for s in sequences]), strict=True):
+        got = sb.logprobs(logits_of(model, sequence)[:-1], sequence[1:].to(model.device))
+        assert got.tolist() == want
+
+
+@every_family
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_logits_equal_the_engines(tmp_path, device, family, dtype):
+    plain(family).save_pretrained(tmp_path)
+    model = patch(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype).to(device))
+    checkpoint = load(tmp_path, device, dtype)
+    sequences = assert_equals_the_engine(model, checkpoint, LENGTHS)
+    assert_scores_equal(model, checkpoint, sequences[:1])
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+        ("deepseek_v3", {"n_shared_experts": 2, "q_lora_rank": None, "rope_interleave": False}),
+        ("llama4_text", {"interleave_moe_layer_step": 2}),
+    ],
+)
+def test_logits_equal_the_engines_with_other_options(tmp_path, family, options):
+    model = plain(family, **options)
+    model.save_pretrained(tmp_path)
+    assert_equals_the_engine(patch(model), load(tmp_path, model.device), (40, 9, 5))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(MODEL, marks=pytest.mark.real_model),
+        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.slow),
+    ],
+)
+def test_real_weights_give_the_engines_logits(device, name):
+    model = patch(AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device))
+    model.generation_config.eos_token_id = None
+    checkpoint = load(name, device)
+    assert_scores_equal(model, checkpoint, assert_equals_the_engine(model, checkpoint, (9, 4, 1))[:1])
 
 
 @every_family
@@ -107,7 +172,7 @@ def test_generate_in_a_batch_equals_generate_alone_and_rescoring(device, family)
     tokens, logits = generate(model, *padded(device))
     for row, prompt in enumerate(PROMPTS):
         rescored = logits_of(model, torch.cat([prompt, tokens[row, :-1].cpu()]))
-        assert_same_bits(logits[row], rescored[-STEPS:].float(), f"row {row}")
+        assert_same_bits(logits[row], rescored[-STEPS:], f"row {row}")
     prompt = PROMPTS[1][None].to(device)
     assert_same_bits(generate(model, prompt, torch.ones_like(prompt))[1][0], logits[1])
 
@@ -151,21 +216,48 @@ def test_given_positions_are_used():
     assert_as_accurate(model(tokens, **arguments).logits, plain("llama")(tokens, **arguments).logits, exact)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("family", MIXTURES)
 def test_router_logits_and_hidden_states_are_recorded(family):
     flags = {"output_router_logits": True, "output_hidden_states": True}
     got, want = (model.model(PROMPTS[2][None], **flags) for model in (patch(plain(family)), plain(family)))
-    for name in ("router_logits", "hidden_states"):
+    # transformers 5.17 records no router logits for Granite or DeepSeek.
+    assert got.keys() == want.keys()
+    for name in {"router_logits", "hidden_states"} & want.keys():
         assert [x.shape for x in got[name]] == [x.shape for x in want[name]]
         torch.testing.assert_close(got[name][0].float(), want[name][0].float(), rtol=0, atol=0.1)
 
 
-def test_a_float32_router_keeps_its_precision():
-    model, x = plain("deepseek_v3"), torch.randn(5, TINY["hidden_size"], dtype=torch.bfloat16)
-    router = model.model.layers[1].mlp.gate.float()
-    router.weight.normal_()
-    patch(model)
-    assert_near(router(x).logits, x.double() @ router.weight.double().T, 2e-5)
+def test_granite_reports_states_and_loss_at_its_own_scale():
+    model, tokens = patch(plain("granitemoe")), PROMPTS[2][None]
+    flags = {"labels": tokens, "output_hidden_states": True}
+    got, want = model(tokens, **flags), plain("granitemoe").float()(tokens, **flags)
+    for ours, theirs in zip(got.hidden_states, want.hidden_states, strict=True):
+        assert_near(ours, theirs.double(), 0.02)
+    assert_near(got.loss, want.loss.double(), 0.01)
+    assert_same_bits(model.model(tokens, return_dict=False)[0], got.hidden_states[-1])
+    assert model.config.logits_scaling == MIXTURES["granitemoe"]["logits_scaling"]
+
+
+def test_the_cache_holds_the_latent_once_and_beams_reorder_it():
+    model, tokens = patched("deepseek_v3", torch.device("cpu")), PROMPTS[2][None]
+    cache = DynamicCache(config=model.config)
+    model(tokens, None, None, cache)
+    assert [(layer.keys.shape, layer.values.numel()) for layer in cache.layers] == [
+        ((1, 1, 5, 64 + 16), 0)
+    ] * 2
+    mask = torch.ones_like(tokens)
+    cached, uncached = (generate(model, tokens, mask, num_beams=3, use_cache=use)[1] for use in (True, False))
+    assert_same_bits(cached, uncached)
+
+
+def test_a_float32_router_and_norm_are_rounded_as_the_engine_rounds_them(tmp_path):
+    model = plain("deepseek_v3")
+    for module in (model.model.layers[1].mlp.gate, model.model.layers[1].input_layernorm, model.model.norm):
+        module.float().weight.mul_(1.003)
+    model.save_pretrained(tmp_path)
+    assert_same_bits(
+        logits_of(patch(model), PROMPTS[1]), our_logits(load(tmp_path, model.device), PROMPTS[1])
+    )
 
 
 @every_family
@@ -177,7 +269,7 @@ def test_as_from_pretrained_loads_it(tmp_path, family):
     assert_near(logits_of(patch(model), PROMPTS[2]), want, 0.01)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen2", "granitemoe", "gpt_oss", "llama4_text", "deepseek_v3"])
 def test_parameters_and_checkpoints_stay_as_they_were(tmp_path, family):
     model = plain(family)
     parameters, want = dict(model.named_parameters()), copy.deepcopy(model.state_dict())
@@ -185,7 +277,9 @@ def test_parameters_and_checkpoints_stay_as_they_were(tmp_path, family):
     assert all(parameter is parameters.pop(name) for name, parameter in model.named_parameters())
     assert not parameters
     storages = {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in model.parameters()}
-    assert sum(storages.values()) == sum(p.nbytes for p in model.parameters())
+    # Llama4's shared experts are copied behind the routed ones, which are stored transposed.
+    copied = sum(p.nbytes for name, p in model.named_parameters() if ".shared_expert." in name)
+    assert sum(storages.values()) == sum(p.nbytes for p in model.parameters()) + copied
 
     model.save_pretrained(tmp_path)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -194,8 +288,9 @@ def test_parameters_and_checkpoints_stay_as_they_were(tmp_path, family):
         torch.testing.assert_close(dict(got), dict(want), rtol=0, atol=0, check_dtype=False)
 
 
-def test_passes_move_no_weight_and_see_every_update():
-    model, other = patch(plain("qwen2")), plain("qwen2")
+@every_family
+def test_passes_move_no_weight_and_see_every_update(family):
+    model, other = patch(plain(family)), plain(family)
     addresses = [p.data_ptr() for p in model.parameters()]
     before = logits_of(model, PROMPTS[2])
     for parameter in other.parameters():
@@ -207,8 +302,9 @@ def test_passes_move_no_weight_and_see_every_update():
     assert addresses == [p.data_ptr() for p in model.parameters()]
 
 
-def test_a_copy_that_is_cast_and_patched_again_stands_alone():
-    model = patch(plain("qwen2"))
+@pytest.mark.parametrize("family", ["qwen2", "granitemoe", "llama4_text", "deepseek_v3"])
+def test_a_copy_that_is_cast_and_patched_again_stands_alone(family):
+    model = patch(plain(family))
     want, twin = logits_of(model, PROMPTS[2]), copy.deepcopy(model).float().bfloat16()
     for parameter in model.parameters():
         parameter.zero_()
@@ -216,6 +312,15 @@ def test_a_copy_that_is_cast_and_patched_again_stands_alone():
         assert_same_bits(logits_of(twin, PROMPTS[2]), want)
     assert not any(parameter.is_inference() for parameter in twin.parameters())
     assert_same_bits(logits_of(patch(twin), PROMPTS[2]), want)
+
+
+def test_experts_that_are_borrowed_from_a_patched_model_leave_it_untouched():
+    lender, borrower = patch(plain("deepseek_v3")), patch(plain("deepseek_v3"))
+    want, mlp = logits_of(lender, PROMPTS[2]), borrower.model.layers[1].mlp
+    mlp.experts.load_state_dict(lender.model.layers[1].mlp.experts.state_dict(), assign=True)
+    mlp.shared_experts.down_proj.weight.neg_()
+    assert not torch.equal(logits_of(borrower, PROMPTS[2]), want)
+    assert_same_bits(logits_of(lender, PROMPTS[2]), want)
 
 
 def test_a_model_with_the_same_config_is_untouched():

@@ -81,12 +81,31 @@ def test_a_refused_model_is_left_as_it_was(change, message):
         ("llama", {"rope_parameters": {"rope_type": "longrope", **LONGROPE}}, "rope_type is 'longrope'"),
         ("llama", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ("llama", {"head_dim": 24}, "head_dim is 24"),
-        ("deepseek_v3", MIXTURES["deepseek_v3"] | {"v_head_dim": 24}, "v_head_dim is 24"),
+        ("deepseek_v3", MIXTURES["deepseek_v3"] | {"kv_lora_rank": 24}, "kv_lora_rank and"),
     ],
 )
 def test_an_unsupported_config_is_refused(family, options, message):
     with pytest.raises(ValueError, match=message):
         patch(tiny_model(family, **options))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "granitemoe", "llama4_text", "deepseek_v3"])
+@torch.no_grad()
+def test_a_hook_on_any_module_either_runs_or_is_refused_by_name(family):
+    model, ran, refused = patch(tiny_model(family, **MIXTURES.get(family, {}))), [], []
+    # This leaves transformers' own hooks on the model.
+    model(PROMPT, output_hidden_states=True)
+    modules = {name: m for name, m in model.named_modules() if not isinstance(m, nn.ModuleList)}
+    for name, module in modules.items():
+        with module.register_forward_hook(lambda *_, name=name: ran.append(name)):
+            try:
+                model(PROMPT)
+            except ValueError as error:
+                assert f"{name.rpartition('.')[2]} has a hook" in str(error)
+                refused.append(name)
+    assert sorted(ran + refused) == sorted(modules)
+    assert "model.embed_tokens" in ran
+    assert ("model.layers.0" in ran) == ("lm_head" in ran) == (family != "granitemoe")
 
 
 def test_a_plain_module_is_refused():

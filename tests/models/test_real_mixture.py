@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.large, pytest.mark.slow, pytest.mark.xdist_group("real
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = [
-    {"role": "system", "content": "Be warmup."},
+    {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "What is the capital of France?"},
 ]
 

@@ -1,19 +1,18 @@
 """The models and the calls that cannot have the same bits, each refused by name."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from samebits.integrations.transformers.marks import ATTRIBUTE, NAME
-from samebits.integrations.transformers.stacking import GATE_UP, QKV
 from samebits.operands import HALVES
 from samebits.ops.launch import target_of
 
-# Modules whose work is done inside another's launch, so that their hooks would not run.
-_FUSED = frozenset((*QKV, *GATE_UP, "q_norm", "k_norm", "qk_norm", "act_fn", "activation_fn"))
+# transformers leaves hooks of its own on attention modules, for `output_attentions`, which is refused.
+_RECORDERS = "transformers.utils.output_capturing"
 _LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
@@ -49,7 +48,7 @@ def check_parameters(model: nn.Module) -> None:
     target_of(first.device)
 
 
-def check_state(name: str, module: nn.Module) -> None:
+def check_state(name: str, module: nn.Module, hook_fault: str | None) -> None:
     """What a module must not have been given, before `patch` or since. `name` may be a path."""
     own = vars(module)
     if own["training"]:
@@ -60,8 +59,18 @@ def check_state(name: str, module: nn.Module) -> None:
             f"{name} has had its forward replaced, as by a device map with offloading or by hub kernels "
             "(load with use_kernels=False); samebits cannot answer for its bits"
         )
-    if (own["_forward_hooks"] or own["_forward_pre_hooks"]) and name.rpartition(".")[2] in _FUSED:
-        raise ValueError(f"{name} has a hook, which would never run, since it is fused with its neighbours")
+    if hook_fault and (own["_forward_hooks"] or own["_forward_pre_hooks"]):
+        hooks = (*own["_forward_hooks"].values(), *own["_forward_pre_hooks"].values())
+        if any(getattr(hook, "__module__", None) != _RECORDERS for hook in hooks):
+            raise ValueError(f"{name} has a hook, which {hook_fault}")
+
+
+def refuse_attention(module: nn.Module, *args: Any, **options: Any) -> NoReturn:
+    """Our entry in `AttentionInterface`, which only selects our masks. A patched layer never calls it."""
+    raise ValueError(
+        f"{type(module).__name__} is set to the {NAME!r} implementation and is not patched; "
+        "call samebits.integrations.transformers.patch(model), or choose another implementation"
+    )
 
 
 def check_unchanged(model: Any) -> None:
@@ -74,16 +83,11 @@ def check_unchanged(model: Any) -> None:
             raise ValueError(
                 f"{name}, of type {type(module).__name__}, was added after patch; call patch again"
             )
-        check_state(name, module)
+        check_state(name, module, vars(module)[ATTRIBUTE].hook_fault)
         pending += module._modules.items()
     _need_half("the embedding", model.get_input_embeddings().weight)
-    config = model.config
-    for kind, chosen in (
-        ("attention", config._attn_implementation),
-        ("experts", config._experts_implementation),
-    ):
-        if chosen != NAME:
-            raise ValueError(f"the {kind} implementation was changed to {chosen!r}; call patch again")
+    if (chosen := model.config._attn_implementation) != NAME:
+        raise ValueError(f"the attention implementation was changed to {chosen!r}; call patch again")
 
 
 def check_cache(cache: Any) -> None:

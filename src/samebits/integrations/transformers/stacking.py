@@ -1,13 +1,25 @@
-"""Projections of one input as one matrix, of which their parameters are views."""
+"""Matrices that run as one, in one storage of which their parameters are views.
 
-from collections.abc import Sequence
-from typing import Any
+Parameters that lie apart, as they do at first and after `model.to`, move into such a storage. Nothing else
+holds it, so no weight goes stale.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
-from torch import nn
 
-QKV = ("q_proj", "k_proj", "v_proj")
-GATE_UP = ("gate_proj", "up_proj")
+# The storages that `with_spare_rows` made, and the id of the parameter that each was made for. The memory
+# behind any other tensor may belong to someone else.
+_OWNERS: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def _writing(tensor: torch.Tensor) -> Iterator[None]:
+    # Storage made in inference mode could not be updated outside it.
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        yield
 
 
 def _are_adjacent(parts: Sequence[torch.Tensor]) -> bool:
@@ -21,25 +33,40 @@ def _are_adjacent(parts: Sequence[torch.Tensor]) -> bool:
     return end <= storage.data_ptr() + storage.nbytes()
 
 
-def _stack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+def stack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The parameters, one below the other."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
     rows = [part.shape[0] for part in parts]
     if not _are_adjacent(parts):
-        # Storage made in inference mode could not be updated outside it.
-        with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
+        with _writing(first):
             for part, view in zip(parts, torch.cat(list(parts)).split(rows), strict=True):
                 part.data = view
-    first = parts[0]
     return first.as_strided((sum(rows), *first.shape[1:]), first.stride())
 
 
-def stacked(module: nn.Module, names: Sequence[str]) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The weight and bias of the linear layers `names`, one below the other.
+def with_spare_rows(parameter: torch.Tensor, spare: int) -> torch.Tensor:
+    """The parameter, followed along its first dimension by `spare` rows for the caller to fill."""
+    shape = (len(parameter) + spare, *parameter.shape[1:])
+    with _writing(parameter):
+        if _OWNERS.get(parameter.untyped_storage()) != id(parameter):
+            rows = parameter.new_empty(shape)[: len(parameter)]
+            parameter.data = rows.copy_(parameter)
+            _OWNERS[rows.untyped_storage()] = id(parameter)
+        return parameter.data.as_strided(shape, parameter.stride())
 
-    Parameters that lie apart, as they do at first and after `model.to`, move into one storage. Nothing else
-    holds that storage, so no weight exists twice and none can go stale.
+
+def place(parameter: torch.Tensor, slot: torch.Tensor) -> None:
+    """Make `slot` hold the parameter's values, as the parameter's own memory if its layout allows that.
+
+    A parameter stays contiguous, since it could not be saved otherwise. So a slot that is not contiguous is
+    written on every call.
     """
-    # This runs for every layer and token, and nn.Module's attribute lookup is slow.
-    children: Any = module._modules
-    parameters = [children[name]._parameters for name in names]
-    weight = _stack([own["weight"] for own in parameters])
-    return weight, None if parameters[0]["bias"] is None else _stack([own["bias"] for own in parameters])
+    fits = slot.is_contiguous()
+    if fits and parameter.data_ptr() == slot.data_ptr():
+        return
+    with _writing(slot):
+        slot.copy_(parameter.reshape(slot.shape))
+        if fits:
+            parameter.data = slot.view(parameter.shape)

@@ -32,7 +32,7 @@ def head_norm(spec: Spec, norm: Norm) -> Norm:
 
 
 def head(
-    hidden: torch.Tensor, norm: Norm, projection: Projection, ops: Ops, out: torch.Tensor | None = None
+    hidden: torch.Tensor, norm: Norm | None, projection: Projection, ops: Ops, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Float32 logits from the residual stream."""
+    """Float32 logits from the residual stream, or with no `norm`, from states that are normalised already."""
     return ops.project(hidden, projection, norm=norm, out=out, out_dtype=torch.float32)

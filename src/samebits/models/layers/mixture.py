@@ -68,13 +68,18 @@ class MixtureSpec:
         return hidden
 
     def choose_experts(self, weights: MixtureWeights, x: torch.Tensor, ops: Ops) -> Routes:
-        logits = ops.project(x, weights.router, out_dtype=torch.float32)
+        return self.route(weights.router, weights.choice_bias, x, ops)
+
+    def route(
+        self, router: Projection, choice_bias: torch.Tensor | None, x: torch.Tensor, ops: Ops
+    ) -> Routes:
+        logits = ops.project(x, router, out_dtype=torch.float32)
         chosen = route(
             logits,
             self.active,
             score=self.score,
             renormalize=self.renormalize,
-            bias=weights.choice_bias,
+            bias=choice_bias,
             groups=self.groups,
             keep_groups=self.keep_groups,
             scale=self.scale,
