@@ -3,7 +3,7 @@
 from samebits.engine.beams import Beam
 from samebits.engine.engine import Stats
 from samebits.engine.job import Job
-from samebits.engine.request import Completion, SamplingParams, Update
+from samebits.engine.request import Completion, Update
 from samebits.formats import Fp8Weight, Mxfp4Weight
 from samebits.llm import LLM
 from samebits.numerics import NUMERICS_VERSION, fingerprint
@@ -17,6 +17,7 @@ from samebits.ops.linear.op import linear
 from samebits.ops.norm import rms_norm
 from samebits.ops.quantize import quantize
 from samebits.ops.sample import logprobs, sample
+from samebits.sampling_params import SamplingParams
 
 __all__ = [
     "LLM",

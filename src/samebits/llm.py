@@ -12,15 +12,17 @@ from samebits.engine.beams import MAX_WIDTH, Beam, Search
 from samebits.engine.drafters import Drafting
 from samebits.engine.engine import CLOSED, Engine, Stats
 from samebits.engine.job import Job, OnUpdate
-from samebits.engine.request import NOT_FINITE, Completion, Request, SamplingParams, Update
+from samebits.engine.request import NOT_FINITE, Completion, Request, Update
 from samebits.models.cache import KV_DTYPES
 from samebits.numerics import fingerprint
 from samebits.ops.checks import need_choice
 from samebits.ops.launch import pick_device
 from samebits.progress import progress_bar
+from samebits.sampling_params import SamplingParams
 from samebits.settings import as_python, check_flag, check_size
 from samebits.text import Conversation, Detokenizer, Prompt, PromptEncoder, Vocabulary
 from samebits.text.dates import check_date
+from samebits.text.late_stops import LateStopDetokenizer
 from samebits.text.prompts import NO_TOKENIZER, conversation_list, prompt_list
 
 if TYPE_CHECKING:
@@ -335,10 +337,18 @@ class LLM:
         # In a tuple, a caller's scope cannot be taken for the number that names a prefix.
         scope = (cache_scope,) if self._prefix_cache else object()
         stops = frozenset(p.stop_token_ids).union(() if p.ignore_eos else self._stop_tokens)
-        return [
-            Request(ids, p, budget, seed, index, stops, self._detokenizer(ids, p), scope)
-            for index in range(p.n)
-        ]
+        size = self.spec.vocabulary
+        if p.logit_bias and (token := max(p.logit_bias)) >= size:
+            raise ValueError(f"logit_bias has token {token}; the model's ids are from 0 to {size - 1}")
+        if p.min_tokens and all(token in stops for token in range(size)):
+            raise ValueError(f"min_tokens is {p.min_tokens}, but every token is a stop token")
+
+        def text() -> Detokenizer | None:
+            if p.min_tokens and p.stop and self._vocabulary:
+                return LateStopDetokenizer(self._vocabulary, ids, p)
+            return self._detokenizer(ids, p)
+
+        return [Request(ids, p, budget, seed, index, stops, text(), scope) for index in range(p.n)]
 
     def _detokenizer(self, prompt: list[int], params: SamplingParams) -> Detokenizer | None:
         if self._vocabulary is None:

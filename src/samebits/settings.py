@@ -1,4 +1,4 @@
-"""The values that sampling settings and the engine's sizes may take."""
+"""The values that the arguments of `sample`, and sizes, numbers and flags in general, may take."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -45,6 +45,13 @@ def check_size(name: str, value: Any, least: int = 1, most: int | None = None) -
     if type(value) is not int or value < least or (most is not None and value > most):
         needs = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} is {value!r}; it must be an integer {needs}")
+    return value
+
+
+def check_number(name: str, value: Any, least: float, most: float) -> float:
+    value = as_python(value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
+        raise ValueError(f"{name} is {value!r}; it must be a number from {least} to {most}")
     return value
 
 

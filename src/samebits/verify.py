@@ -8,11 +8,12 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from samebits.engine.request import Completion, SamplingParams
+from samebits.engine.request import Completion
 from samebits.llm import LLM, Model
 from samebits.models.cache import PAGE_SIZE
 from samebits.numerics import fingerprint
 from samebits.ops.launch import pick_device
+from samebits.sampling_params import SamplingParams
 
 # The first requests have prompts of these lengths, and each grows into a further page.
 SHORT = (1, PAGE_SIZE - 1, PAGE_SIZE + 1)
@@ -74,6 +75,19 @@ def _crowd(count: int, vocabulary: int, longest: int) -> tuple[list[list[int]], 
     return prompts, params
 
 
+def _with_penalties(params: SamplingParams, plain: Completion) -> SamplingParams:
+    """The bias and the stop token are taken from the `plain` answer, so that they come into play."""
+    return replace(
+        params,
+        presence_penalty=0.4,
+        frequency_penalty=0.2,
+        repetition_penalty=1.1,
+        logit_bias=dict.fromkeys(plain.token_ids[::4], -1),
+        min_tokens=params.max_tokens,
+        stop_token_ids=plain.token_ids[:1],
+    )
+
+
 class Verifier:
     """Takes the arguments of `LLM`. Each check is against plain decoding of a crowd of `requests`."""
 
@@ -119,6 +133,7 @@ class Verifier:
             "Prefill in place of decode": self._resumed,
             "Streaming": self._streamed,
             "One of n samples": self._among_samples,
+            "Penalties": self._penalised,
             "Beam search": self._beams,
             "Prefix cache": self._from_prefixes,
             "Preemption": self._preempted,
@@ -190,6 +205,15 @@ class Verifier:
         want = self._want[:PROBES]
         params = [replace(given, n=3) for given in self._params[:PROBES]]
         return compare(self._engine().generate(self._prompts[:PROBES], params)[::3], want)
+
+    def _penalised(self) -> Outcome:
+        """The probes have penalties and the rest of the crowd has none, so the rest must keep their bits."""
+        llm, prompts = self._engine(), self._prompts[:PROBES]
+        params = list(map(_with_penalties, self._params, self._want[:PROBES]))
+        alone = [llm.generate([prompt], given)[0] for prompt, given in zip(prompts, params, strict=True)]
+        got = llm.generate(self._prompts, params + self._params[PROBES:])
+        changed = sum(one.token_ids != other.token_ids for one, other in zip(alone, self._want, strict=False))
+        return compare(got, alone + self._want[PROBES:], changed=changed)
 
     def _from_prefixes(self) -> Outcome:
         if not self._prefix_cache:

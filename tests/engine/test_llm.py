@@ -125,10 +125,10 @@ def test_pages_are_shared_only_within_a_cache_scope(llm):
 
 
 def test_the_authors_sampling_settings_are_offered_and_not_applied(tmp_path):
-    given = {"temperature": 0.6, "top_k": -1, "top_p": 0.9, "do_sample": True}
+    given = {"temperature": 0.6, "top_k": -1, "top_p": 0.9, "do_sample": True, "repetition_penalty": 1.05}
     (save_tiny(tmp_path) / "generation_config.json").write_text(json.dumps(given))
     llm = sb.LLM(tmp_path, "cpu")
-    assert llm.sampling_defaults == {"temperature": 0.6, "top_p": 0.9}
+    assert llm.sampling_defaults == {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.05}
     assert len({tuple(done.token_ids) for done in llm.generate([[1]], up_to(5, n=4))}) == 1
 
 

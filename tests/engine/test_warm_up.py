@@ -30,6 +30,8 @@ def test_no_variant_is_new_after_start_up(tmp_path, drafter, config):
             llm.generate(random_prompts(count, VOCABULARY, 300), mixed_params(count, 20))
             ranked = sb.SamplingParams(max_tokens=9, n=count, top_logprobs=3, prompt_logprobs=True)
             llm.generate([[1] * count], ranked)
+            penalised = sb.SamplingParams(max_tokens=20, n=count, frequency_penalty=1)
+            llm.generate([[1] * count], penalised)
         for others in (0, 31):
             llm.generate([[2] * 2100, *[[3]] * others], sb.SamplingParams(max_tokens=20))
     assert warmed and variants == warmed

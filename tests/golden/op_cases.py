@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 import samebits as sb
+from tests.support.penalties import loaded, request_of, rows_of
 from tests.support.weights import FORMATS, FP8
 
 F32 = torch.float32
@@ -117,6 +118,16 @@ def _sample(draw):
     return [*sb.sample(logits), *sb.sample(logits, **settings), *filtered, scores]
 
 
+def _penalties(draw):
+    biases = dict(zip(draw.ints(0, 5000, 300).tolist(), draw.values(300, dtype=F32).tolist(), strict=True))
+    params = sb.SamplingParams(
+        presence_penalty=0.7, frequency_penalty=0.3, repetition_penalty=1.3, logit_bias=biases
+    )
+    requests = [request_of(params, *draw.ints(0, 5000, 2, 3000).tolist())]
+    logits = draw.values(1, 5000, dtype=F32, scale=2)
+    return [loaded(requests, 5000, draw.device).process(rows_of(requests, draw.device), logits)]
+
+
 QUANTIZED_INPUTS = [("fp8-tensor", 0.01), ("fp8-row", "token"), ("fp8-block", "group")]
 OPS = {
     **{f"linear {form}": partial(_linear, form, None, torch.bfloat16) for form in FORMATS},
@@ -142,4 +153,5 @@ OPS = {
     "experts fp8-block": partial(_experts, "fp8-block", x_scale="group"),
     "experts mxfp4": partial(_experts, "mxfp4", activation="swiglu_oss"),
     "sample and logprobs": _sample,
+    "penalties": _penalties,
 }

@@ -13,6 +13,7 @@ from samebits.ops.linear.heads import project_heads
 from tests.support.calls import CALLS
 from tests.support.descriptors import stray_descriptors
 from tests.support.offline import SHARED_BYTES, compiling_for
+from tests.support.penalties import loaded, request_of, rows_of
 from tests.support.scenes import Features, Scene
 from tests.support.weights import random_weight
 
@@ -59,6 +60,21 @@ def test_the_ops_that_only_the_engine_calls(arch):
         drafts.move(ints(2, 4, 1, 32, 288), table, lengths, ints(1, 16))
         project_heads(torch.zeros(3, 4, 192).bfloat16(), torch.zeros(4, 576, 192).bfloat16())
     assert [("griddepcontrol.wait" in kernel.asm["ptx"]) for kernel in kernels] == [arch >= 90] * 6
+
+
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_penalties(arch):
+    requests = [request_of(sb.SamplingParams(presence_penalty=1), [1])]
+    slots, rows = loaded(requests, 50000, torch.device("cpu")), rows_of(requests, torch.device("cpu"))
+    with compiling_for(arch) as kernels:
+        for drafted in (None, *(drafts.Drafts.blank(1, 1, tree, "cpu") for tree in (False, True))):
+            slots.process(rows, torch.zeros(1, 50000), drafted)
+        slots.commit(rows, rows.outcomes[:, None])
+    assert len(kernels) == 4
+    for kernel in kernels:
+        ahead, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+        assert ("ld.global" not in ahead) == bool(wait) == (arch >= 90)
+        assert not re.search(r"fma\.rn|div\.(full|approx)", kernel.asm["ptx"])
 
 
 @pytest.mark.parametrize("arch", [89, 120])

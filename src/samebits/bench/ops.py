@@ -21,6 +21,7 @@ SUITES = {
     "routing": "experts:routing_suite",
     "experts": "experts:experts_suite",
     "sampling": "sampling:sampling_suite",
+    "penalties": "penalties:penalties_suite",
     "tensor-parallel": "tensor_parallel:tensor_parallel_suite",
     "host": "host:host_suite",
     "draft-step": "speculation:draft_step_suite",

@@ -1,20 +1,18 @@
 """The sampling settings that a checkpoint's authors recommend."""
 
+import contextlib
 from typing import Any
 
 from samebits.checkpoint.files import GENERATION_CONFIG, Files
-from samebits.settings import check_setting
-
-_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+from samebits.sampling_params import FIELDS
 
 
 def read_sampling_defaults(files: Files) -> dict[str, Any]:
     """The fields of `SamplingParams` that generation_config.json sets to a value in range."""
     content, defaults = files.json(GENERATION_CONFIG), {}
-    for name in _SETTINGS:
-        try:
-            check_setting(name, content.get(name))
-        except ValueError:  # It is absent, or has a value such as -1, which other engines take for "off".
-            continue
-        defaults[name] = content[name]
+    for name, field in FIELDS.items():
+        if field.recommended:
+            # It may be absent, or have a value such as -1, which other engines take for "off".
+            with contextlib.suppress(ValueError):
+                defaults[name] = field.check(name, content.get(name))
     return defaults | {"temperature": 0.0} if content.get("do_sample") is False else defaults

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
 from typing import Annotated, Any, Literal
@@ -9,16 +10,12 @@ from typing import Annotated, Any, Literal
 import torch
 import typer
 
-from samebits.engine.request import SamplingParams
 from samebits.llm import LLM
+from samebits.sampling_params import FIELDS, SamplingParams
 
 
 def _engine(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Engine")
-
-
-def _sampling(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Sampling")
 
 
 Quantize = Annotated[
@@ -57,21 +54,35 @@ class EngineOptions:
         return LLM(**{"max_batch": min(samples, 256), **self.keywords()})
 
 
+def _add_settings(group: type) -> type:
+    """Give a class a field for each sampling setting that has an option."""
+    annotations = {}
+    for name, field in FIELDS.items():
+        if field.option:
+            kind = field.annotation
+            reading: dict[str, Any] = {}
+            if name == "stop":
+                kind = list[str]
+            elif name == "logit_bias":
+                kind, reading = dict, {"parser": _json, "metavar": "JSON"}
+            option = typer.Option(help=field.option, rich_help_panel="Sampling", **reading)
+            annotations[name] = Annotated[kind | None, option]
+            setattr(group, name, None)
+    group.__annotations__ = annotations
+    return group
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise typer.BadParameter(f"it is not JSON: {error}") from None
+
+
 @dataclass(frozen=True)
+@_add_settings
 class SamplingOptions:
     """An option that was not given is None."""
-
-    max_tokens: Annotated[
-        int | None, _sampling(f"The most tokens to add. By default {SamplingParams.max_tokens}.")
-    ] = None
-    temperature: Annotated[
-        float | None, _sampling("0 is greedy, which is the default unless chat's model has its own.")
-    ] = None
-    top_k: Annotated[int | None, _sampling("Keep this many of the likeliest tokens; 0 keeps all.")] = None
-    top_p: Annotated[float | None, _sampling("Keep the likeliest tokens up to this mass.")] = None
-    min_p: Annotated[float | None, _sampling("Keep tokens at least this likely, beside the best.")] = None
-    seed: Annotated[int | None, _sampling("Drawn, and shown, if not given.")] = None
-    stop: Annotated[list[str] | None, _sampling("End before this text. Repeatable.")] = None
 
     def params(self, **defaults: Any) -> SamplingParams:
         """Options that were not given come from `defaults`, or else from `SamplingParams`."""

@@ -1,6 +1,7 @@
 """The JSON line that `generate` writes for each sample."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from samebits import LLM, Completion, SamplingParams
@@ -15,7 +16,8 @@ LINE_START = b'{"index": '
 
 def changed_settings(params: SamplingParams) -> dict[str, Any]:
     """Only settings that differ from the defaults are listed, so that adding a setting changes no line."""
-    return {name: value for name, value in vars(params).items() if value != SETTINGS[name]}
+    changed = {name: value for name, value in vars(params).items() if value != SETTINGS[name]}
+    return {name: dict(value) if isinstance(value, Mapping) else value for name, value in changed.items()}
 
 
 def result_line(index: int, entry: Entry, done: Completion, llm: LLM) -> bytes:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import torch
 
 from samebits.engine.groups import PagePool
-from samebits.engine.request import NOT_FINITE, Request, SamplingParams
+from samebits.engine.request import NOT_FINITE, Request
 from samebits.engine.rows import Rows
 from samebits.engine.runner import Runner
 from samebits.engine.scoring import RANKED_ROWS, largest, scores
 from samebits.engine.transfer import take, upload
 from samebits.models.cache import PAGE_SIZE
 from samebits.models.decoder import Batch
+from samebits.sampling_params import SamplingParams
 
 MAX_WIDTH = 512
 

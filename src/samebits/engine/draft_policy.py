@@ -20,7 +20,7 @@ CHAINS = (DraftShape(1), DraftShape(3), DraftShape(7), DraftShape(15))
 # By its drafts, how often a node of a tree has the right child if its first is wrong, on chat.
 RESCUE = {15: 0.16, 31: 0.2}
 TREES = tuple(DraftShape(drafts, True) for drafts in RESCUE)
-# A step with drafts has at most this many tokens. Beyond it, a further row is no longer nearly free.
+# The usual limit on the tokens of a step with drafts. Beyond it, a further row is no longer nearly free.
 MAX_TOKENS = 64
 # What is left of a request's record after a step with a right draft, with only wrong ones, and with none.
 # Right drafts come in runs, and wrong ones get another try.

@@ -25,10 +25,20 @@ from samebits.ops.drafts import Drafts
 COMMON_TOKENS = 4096
 
 
+class Forward(NamedTuple):
+    """The model's pass over the tokens [T] of a decode step."""
+
+    tokens: torch.Tensor
+    batch: Batch
+    hidden: torch.Tensor  # [T, hidden], ahead of the final norm
+    logits: torch.Tensor  # [T, V], with no penalties
+
+
 class Drafter(Protocol):
     """`warmup` is that of `Decoder.forward`."""
 
     forms: tuple[DraftShape, ...]
+    max_tokens: int  # of a step with its drafts, over all sequences
     cost: float  # of one draft for every sequence, as an estimated share of a plain step
 
     def read(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> None:
@@ -40,16 +50,14 @@ class Drafter(Protocol):
     def beside(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> AbstractContextManager[None]:
         """Hear of the tokens [T] of a decode step, which go through the model inside."""
 
-    def learn(
-        self, tokens: torch.Tensor, batch: Batch, paths: torch.Tensor | None, logits: torch.Tensor
-    ) -> None:
+    def learn(self, forward: Forward, paths: torch.Tensor | None) -> None:
         """Hear what the model made of them, and if there were drafts, which paths were right."""
 
 
 class Lookup:
     """Drafts what followed the best earlier match of a sequence's end, and the model's recent favourites."""
 
-    forms, cost = CHAINS + TREES, 0.0
+    forms, max_tokens, cost = CHAINS + TREES, MAX_TOKENS, 0.0
 
     def __init__(self, vocabulary: int, device: torch.device, placement: Placement, context: int) -> None:
         self._placement = placement
@@ -57,7 +65,7 @@ class Lookup:
         history = torch.zeros(placement.pages + 1, PAGE_SIZE, dtype=torch.int32, device=device)
         common = torch.arange(vocabulary * CANDIDATES, dtype=torch.int32, device=device)
         self._memory = drafts.Memory(history, common.view(vocabulary, -1) % min(vocabulary, COMMON_TOKENS))
-        self._out = {f: Drafts.blank(MAX_TOKENS // f.nodes, f.nodes, f.tree, device) for f in self.forms}
+        self._out = {f: Drafts.blank(self.max_tokens // f.nodes, f.nodes, f.tree, device) for f in self.forms}
 
     def read(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> None:
         owners, history = batch.owners(len(tokens)), self._memory.history
@@ -77,11 +85,10 @@ class Lookup:
     def beside(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def learn(
-        self, tokens: torch.Tensor, batch: Batch, paths: torch.Tensor | None, logits: torch.Tensor
-    ) -> None:
+    def learn(self, forward: Forward, paths: torch.Tensor | None) -> None:
         """A batch too large for drafts is spared a second read of its logits."""
-        ranked = logits if len(tokens) <= MAX_TOKENS else None
+        tokens, batch = forward.tokens, forward.batch
+        ranked = forward.logits if len(tokens) <= self.max_tokens else None
         drafts.learn(self._memory, self._table(batch.page_table), batch.seq_lens, tokens, paths, ranked)
 
     def _table(self, page_tables: torch.Tensor) -> torch.Tensor:
@@ -92,6 +99,7 @@ class DraftModel:
     """Drafts by decoding with a smaller model. It samples with the same noise, so the two tend to agree."""
 
     forms: tuple[DraftShape, ...] = CHAINS[:-1]
+    max_tokens = MAX_TOKENS
 
     def __init__(
         self, spec: Spec, weights: Weights, vocabulary: int, cost: float, placement: Placement, context: int
@@ -128,9 +136,7 @@ class DraftModel:
         if self._stream:
             torch.cuda.current_stream(tokens.device).wait_stream(self._stream)
 
-    def learn(
-        self, tokens: torch.Tensor, batch: Batch, paths: torch.Tensor | None, logits: torch.Tensor
-    ) -> None:
+    def learn(self, forward: Forward, paths: torch.Tensor | None) -> None:
         """A draft model has nothing to update after a step."""
 
 

@@ -11,6 +11,7 @@ from samebits.engine.layout import CachePlan
 from samebits.engine.loop import Loop
 from samebits.engine.runner import Runner
 from samebits.engine.scheduler import Scheduler
+from samebits.engine.slots import slot_bytes
 from samebits.models.cache import PAGE_SIZE, KVCache, store_spec
 from samebits.models.decoder import Decoder
 from samebits.models.spec import Spec, Weights
@@ -53,7 +54,9 @@ class Engine:
             store_spec(spec, kv_dtype), drafting.store if drafting else None, spec.context, max_batch
         )
         if cache_tokens is None:
-            pages = min(memory.affordable_pages(spec, plan.unit_bytes, self.device), plan.most_units)
+            reserved = slot_bytes(max_batch, max(max_batch, draft_policy.MAX_TOKENS), spec.vocabulary)
+            affordable = memory.affordable_pages(spec, plan.unit_bytes, self.device, reserved)
+            pages = min(affordable, plan.most_units)
         else:
             pages = cdiv(cache_tokens, PAGE_SIZE)
         self._layout = plan.lay_out(pages)

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from samebits.engine.draft_policy import MAX_TOKENS, PLAIN, DraftShape
+from samebits.engine.draft_policy import PLAIN, DraftShape
 from samebits.ops.attention.rule import SHORT_CONTEXT
 
 Key = TypeVar("Key")
@@ -18,6 +18,7 @@ class Shape(NamedTuple):
     size: int  # in sequences
     form: DraftShape
     short: bool = False  # no sequence is longer than SHORT_CONTEXT
+    process: bool = False  # it has the stage that applies penalties: see `DecodeStep.advance`
 
 
 def shape_of(size: int, form: DraftShape, longest: int) -> Shape:
@@ -30,12 +31,13 @@ def batch_sizes(max_batch: int) -> list[int]:
     return [*sorted(size for size in sizes if size < max_batch), max_batch]
 
 
-def step_shapes(max_batch: int, forms: Iterable[DraftShape]) -> list[Shape]:
-    """Largest first."""
+def step_shapes(max_batch: int, forms: Iterable[DraftShape], max_tokens: int) -> list[Shape]:
+    """Largest first. A step with drafts has at most `max_tokens` tokens."""
     sizes = batch_sizes(max_batch)
     shapes = [Shape(size, PLAIN) for size in sizes]
+    shapes += [Shape(size, form) for form in forms for size in sizes if size * form.nodes <= max_tokens]
+    shapes += [shape._replace(process=True) for shape in shapes]
     shapes += [shape for size in sizes if (shape := shape_of(size, PLAIN, 0)).short]
-    shapes += [Shape(size, form) for form in forms for size in sizes if size * form.nodes <= MAX_TOKENS]
     return sorted(shapes, key=lambda shape: -shape.size * shape.form.nodes)
 
 

@@ -14,12 +14,13 @@ STEP_BYTES = 2 << 30
 GPU_CACHE_SHARE, CPU_CACHE_BYTES = 0.8, 4 << 30
 
 
-def affordable_pages(spec: Spec, size: int, device: torch.device) -> int:
+def affordable_pages(spec: Spec, size: int, device: torch.device, reserved: int) -> int:
+    """`reserved` is the bytes that are yet to be taken for the slots."""
     if device.type != "cuda":
         return CPU_CACHE_BYTES // size
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(device)
-    pages = int((free - max(STEP_BYTES, 2 * prefill_bytes(spec))) * GPU_CACHE_SHARE) // size
+    pages = int((free - reserved - max(STEP_BYTES, 2 * prefill_bytes(spec))) * GPU_CACHE_SHARE) // size
     if pages < 1:
         raise ValueError(
             f"{device} has {free >> 20} MiB free after the weights, too little for a cache; "

@@ -1,57 +1,16 @@
 """What a caller asks for, what comes back, and a request's progress in between."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from samebits.settings import check_flag, check_setting, check_size
+from samebits.sampling_params import SamplingParams
 from samebits.text import Detokenizer
 
-MAX_TOP_LOGPROBS = 20
 NOT_FINITE = "the model's logits are not finite, as when float16 overflows"
 
 # The likeliest tokens at one position, best first, each with its log-probability.
 Top = list[tuple[int, float]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """How to continue one prompt. The default is greedy; the filters are those of `samebits.sample`."""
-
-    max_tokens: int = 256  # may be 0 with `prompt_logprobs`
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None  # drawn at random if None
-    n: int = 1  # samples of the prompt
-    stop: Collection[str] = ()
-    stop_token_ids: Collection[int] = ()
-    ignore_eos: bool = False
-    tempered: bool = False  # whether log-probabilities apply the temperature
-    top_logprobs: int = 0  # how many of the likeliest tokens to report at each position
-    prompt_logprobs: bool = False
-    skip_special_tokens: bool = True  # whether the text leaves them out
-
-    def __post_init__(self) -> None:
-        check_flag("ignore_eos", self.ignore_eos)
-        check_flag("prompt_logprobs", self.prompt_logprobs)
-        check_flag("skip_special_tokens", self.skip_special_tokens)
-        check_size("max_tokens", self.max_tokens, least=0 if self.prompt_logprobs else 1)
-        check_size("n", self.n)
-        check_size("top_logprobs", self.top_logprobs, least=0, most=MAX_TOP_LOGPROBS)
-        for name in ("temperature", "top_k", "top_p", "min_p", "tempered"):
-            check_setting(name, getattr(self, name))
-        if self.seed is not None:
-            check_setting("seed", self.seed)
-        tokens = self.stop_token_ids
-        if not isinstance(tokens, Collection) or not all(isinstance(token, int) for token in tokens):
-            raise ValueError(f"stop_token_ids is {tokens!r}; it must be a list of integers")
-        strings = [self.stop] if isinstance(self.stop, str) else self.stop
-        if not isinstance(strings, Collection) or not all(isinstance(s, str) and s for s in strings):
-            raise ValueError(f"stop is {self.stop!r}; it must be a list of strings, none of them empty")
-        object.__setattr__(self, "stop_token_ids", tuple(tokens))
-        object.__setattr__(self, "stop", tuple(strings))
 
 
 @dataclass(frozen=True)
@@ -106,6 +65,7 @@ class Request:
     tables: list[list[int]] = field(default_factory=list)  # while it runs, its pages in each cache group
     prefixes: list[tuple[Hashable, bytes]] = field(default_factory=list)  # its pages' prefix cache keys
     committed: int = 0  # its first pages, which came from the prefix cache or have been put there
+    slot: int = 0  # while it runs, where its state is on the device: see `Slots`
     mapped: int = 0  # the length of the tables in its row on the device
     sent: int = 0  # the most positions that it has in the cache once the steps sent so far have run
     scored: int = 0  # prompt positions sent to be scored
@@ -118,6 +78,13 @@ class Request:
     def inputs(self) -> int:
         """The known tokens that go through the model. The last one of a scored prompt predicts nothing."""
         return len(self.prompt) + len(self.tokens) - (self.budget == 0)
+
+    @property
+    def processed(self) -> bool:
+        """Whether its picks are made from other logits than the model's."""
+        p = self.params
+        penalised = p.presence_penalty or p.frequency_penalty or p.repetition_penalty != 1
+        return bool(penalised or p.logit_bias or (p.min_tokens and self.stops))
 
     @property
     def unscored(self) -> range:

@@ -1,6 +1,7 @@
 """The state of running sequences, which lives and advances on the device: one row to a sequence."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,13 @@ from samebits.engine.request import Request
 from samebits.engine.transfer import upload
 from samebits.models.decoder import PDL, Batch
 from samebits.ops import drafts
-from samebits.ops.sample import sample
+from samebits.ops.launch import cdiv
+from samebits.ops.sample import logprobs, sample
+from samebits.sampling_params import FIELDS
+from samebits.settings import SETTINGS
 
+_SETTINGS = [name for name, field in FIELDS.items() if field.in_row]
+_settings_of = attrgetter(*_SETTINGS)
 # The fields of a row, each 4 bytes but the key.
 _FIELDS = np.dtype(
     [
@@ -21,16 +27,19 @@ _FIELDS = np.dtype(
         ("length", "i4"),  # of the sequence in the cache
         ("live", "i4"),  # 1, or 0 in a padding row, whose length stays 0
         ("key", "i8"),  # of the noise: a hash of the seed and the tokens in the cache
-        ("temperature", "f4"),
-        ("top_k", "i4"),
-        ("top_p", "f4"),
-        ("min_p", "f4"),
-        ("tempered", "i4"),
         ("sample_index", "i4"),
+        ("slot", "i4"),
+        ("processed", "i4"),  # 1 if its slot is loaded, and its picks are made from processed logits
+        ("min_length", "i4"),  # of the sequence, before a stop token may follow
+        ("logprob_temperature", "f4"),  # 0 unless it is `tempered`
+        *((name, "f4" if FIELDS[name].annotation is float else "i4") for name in _SETTINGS),
     ]
 )
-_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "sample_index", "tempered")
-_WORDS = _FIELDS.itemsize // 4
+FIELD_NAMES = frozenset(_FIELDS.names or ())
+# These are arguments of `sample` under their own names.
+_SAMPLE_FIELDS = [name for name in SETTINGS if name in FIELD_NAMES]
+# The page tables that follow the fields start on a multiple of 16 bytes.
+_WORDS = 4 * cdiv(_FIELDS.itemsize, 16)
 _DTYPES = {"i4": torch.int32, "i8": torch.int64, "f4": torch.float32}
 
 
@@ -56,7 +65,7 @@ class Rows(NamedTuple):
         The tables of all cache groups lie side by side, and share `width` columns equally.
         """
         words = np.zeros((len(lengths), _WORDS + width), np.int32)
-        fields = words[:, :_WORDS].view(_FIELDS)[:, 0]
+        fields = words[:, : _FIELDS.itemsize // 4].view(_FIELDS)[:, 0]
         fields["top_p"] = 1
         for index, (request, length) in enumerate(zip(requests, lengths, strict=False)):
             p = request.params
@@ -68,12 +77,12 @@ class Rows(NamedTuple):
                 noise_key(request.seed, request.span(0, length))
                 if p.temperature and length == request.inputs
                 else 0,
-                p.temperature,
-                p.top_k,
-                p.top_p,
-                p.min_p,
-                p.tempered,
                 request.index,
+                request.slot,
+                request.processed,
+                len(request.prompt) + min(p.min_tokens, request.budget),
+                p.temperature * p.tempered,
+                *_settings_of(p),
             )
             for group, table in enumerate(request.tables):
                 start = _WORDS + group * width // len(request.tables)
@@ -121,8 +130,14 @@ class Rows(NamedTuple):
         drafts.branch(drafted, nodes.field("length"), nodes.field("key"))
         return nodes
 
-    def sample(self, logits: torch.Tensor) -> None:
-        """Pick each row's next token, with noise that follows from the seed and all the tokens before it."""
-        settings = {name: self.field(name) for name in _SETTINGS}
-        out = self.field("token"), self.field("logprob")
-        sample(logits, **settings, seed=self.field("key"), position=self.field("length"), out=out, pdl=PDL)
+    def sample(self, logits: torch.Tensor, processed: torch.Tensor | None = None) -> None:
+        """Pick each row's next token, with noise that follows from the seed and all the tokens before it.
+
+        If there are `processed` logits they decide the pick, and `logits` still give its log-probability.
+        """
+        settings = {name: self.field(name) for name in _SAMPLE_FIELDS}
+        token, logprob = self.field("token"), self.field("logprob")
+        settings |= {"seed": self.field("key"), "position": self.field("length")}
+        sample(logits if processed is None else processed, **settings, out=(token, logprob), pdl=PDL)
+        if processed is not None:
+            logprob.copy_(logprobs(logits, token, temperature=self.field("logprob_temperature"), pdl=PDL))

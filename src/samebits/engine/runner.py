@@ -66,9 +66,10 @@ class Runner:
         self._decode_step = DecodeStep(decoder, drafter, self._rows)
         self.prefill_step = PrefillStep(decoder, drafter, chunk_tokens, Rows(self._padding))
         self._batch: list[Request] = []  # whose state is in the first rows
+        self._process = False  # whether any of them needs its logits processed
         self._sizes = list(range(1, max_batch + 1))
         forms = [form for form in (drafter.forms if drafter else ()) if form.nodes < context]
-        self._shapes = graphs.step_shapes(max_batch, forms)
+        self._shapes = graphs.step_shapes(max_batch, forms, drafter.max_tokens if drafter else 0)
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         if self.device.type == "cuda":
             self.warm_up()
@@ -90,7 +91,11 @@ class Runner:
         if ready := [i for i, chunk in enumerate(chunks) if chunk.samples]:
             rows, joining = Rows(take(rows.words, ready)), [requests[i] for i in ready]
             logits = self.decoder.logits(take(hidden, [starts[i + 1] - 1 for i in ready]))
-            rows.sample(logits)
+            if processed := [request for request in joining if request.processed]:
+                self._decode_step.slots.load(processed)
+                self._decode_step.slots.sample(rows, logits)
+            else:
+                rows.sample(logits)
             steps.append(_sampled(joining, rows.outcomes[:, None], logits))
             for request in joining:
                 request.mapped = len(request.tables[0])
@@ -104,19 +109,25 @@ class Runner:
             self._set_batch(requests)
         self._rows.map_new_pages(requests)
         shape = graphs.shape_of(self._size(len(requests)), form, max(request.sent for request in requests))
+        if not (self._process and form.drafts):
+            self._advance(shape)
+        if self._process:
+            self._advance(Shape(shape.size, form, process=True))
+        return _sampled(
+            requests, self._decode_step.outcomes(shape.size, form), self._decode_step.logits, form
+        )
+
+    def _advance(self, shape: Shape) -> None:
         if self._graphs:
             self._graphs[shape].replay()
         else:
             self._decode_step.advance(shape)
-        return _sampled(
-            requests, self._decode_step.outcomes(shape.size, form), self._decode_step.logits, form
-        )
 
     def costs(self) -> draft_policy.Costs:
         """What steps cost at each size that can have drafts. This overwrites the first page."""
         assert self._drafter is not None
         sizes = sorted({shape.size for shape in self._shapes if shape.form.drafts})
-        shapes = sorted(shape for shape in self._shapes if shape.size in sizes and not shape.short)
+        shapes = sorted(s for s in self._shapes if s.size in sizes and not s.short and not s.process)
         if self._graphs:
             costs = self._time(shapes)
         else:
@@ -152,7 +163,7 @@ class Runner:
         size = self._size(len(requests))
         order = [place[request] for request in requests] + [len(pool) - 1] * (size - len(requests))
         self._rows.words[:size] = take(pool, order)
-        self._batch = requests
+        self._batch, self._process = requests, any(request.processed for request in requests)
 
     def warm_up(self) -> None:
         """Compile every kernel that steps can need. From here on, decode steps are padded to a few sizes."""

@@ -70,6 +70,7 @@ class Scheduler:
         self.pool, self.max_batch, self.chunk_tokens, self.policy = pool, max_batch, chunk_tokens, policy
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: list[Request] = []
+        self.free_slots = list(reversed(range(max_batch)))
         self.counts: Counter[str] = Counter()
         self._owes_decode = False
         self._blocked: Request | None = None  # found too few pages, and none has been given back since
@@ -207,6 +208,7 @@ class Scheduler:
             self.counts.update(prompt_tokens=len(request.prompt), cached_tokens=request.sent)
         del self.waiting[request]
         self.running.append(request)
+        request.slot = self.free_slots.pop()
         return request
 
     def _next_decode(self) -> Decode | None:
@@ -244,5 +246,6 @@ class Scheduler:
 
     def _evict(self, request: Request) -> None:
         self.running.remove(request)
+        self.free_slots.append(request.slot)
         self.pool.release(request)
         request.decoding, self._blocked = False, None

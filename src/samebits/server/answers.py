@@ -128,7 +128,9 @@ class CompletionAnswer(Answer):
     def _logprobs(self, index: int, part: Update | Completion) -> Json:
         speller, place = self.served.speller, index // self.body.n
         if index not in self._detokenizers:
-            self._detokenizers[index] = speller.detokenizer(self.body.prompt[place])
+            self._detokenizers[index] = speller.detokenizer(
+                self.body.prompt[place], self.body.skip_special_tokens
+            )
         text, start = self._detokenizers[index], len(self._echo(place))
         offsets = text.extend(part.token_ids) if text else [0] * len(part.token_ids)
         new = {**speller.for_completion(new_tokens(part)), "text_offset": [start + at for at in offsets]}

@@ -3,9 +3,18 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
-from samebits.engine.request import MAX_TOP_LOGPROBS, SamplingParams
+from samebits.logit_bias import MAX_BIAS_VALUES
+from samebits.sampling_params import FIELDS, MAX_TOP_LOGPROBS, SamplingParams
 from samebits.server.errors import ApiError, blaming
 from samebits.server.json_text import has_more_items
 
@@ -25,7 +34,7 @@ IGNORED = {
     "user",
 }
 # The fields that `SamplingParams` takes as they are.
-SETTINGS = ("temperature", "top_k", "top_p", "min_p", "seed", "n", "stop", "stop_token_ids", "ignore_eos")
+SETTINGS = [name for name, field in FIELDS.items() if field.served]
 # Every stop is looked for after every token, on the thread that all requests share.
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 # Strings, arrays and objects in a body, and fields in one object.
@@ -81,7 +90,16 @@ class StreamOptions(Strict):
     continuous_usage_stats: bool = False
 
 
-class Body(Strict):
+# `Body` declares the settings that are lists or mappings, since each needs a limit.
+_scalars: dict[str, Any] = {
+    name: (FIELDS[name].annotation, FIELDS[name].default)
+    for name in SETTINGS
+    if name not in ("stop", "stop_token_ids", "logit_bias")
+}
+_Settings: Any = create_model("Settings", **_scalars)
+
+
+class Body(Strict, _Settings):
     """What the two endpoints share. The defaults are OpenAI's, where the checkpoint has none."""
 
     NEUTRAL: ClassVar[Neutral] = {
@@ -89,18 +107,12 @@ class Body(Strict):
         "bad_words": ([],),
         "best_of": (1,),
         "early_stopping": (False,),
-        "frequency_penalty": (0,),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
-        "logit_bias": ({},),
         "logits_processors": ([],),
-        "min_tokens": (0,),
-        "presence_penalty": (0,),
         "priority": (0,),
-        "repetition_penalty": (1,),
         "response_format": ({"type": "text"},),
         "return_tokens_as_token_ids": (False,),
-        "skip_special_tokens": (True,),
         "spaces_between_special_tokens": (True, False),
         "typical_p": (1,),
         "use_beam_search": (False,),
@@ -108,14 +120,9 @@ class Body(Strict):
 
     model: str | None = None
     temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    n: int = 1
+    logit_bias: dict[str, float] | None = None
     stop: list[Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
     stop_token_ids: list[int] = Field([], max_length=MAX_STOPS, fail_fast=True)
-    ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -126,6 +133,13 @@ class Body(Strict):
     @classmethod
     def _list_stops(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, biases: Any) -> Any:
+        if isinstance(biases, dict) and len(biases) > MAX_BIAS_VALUES:
+            raise ValueError(f"it has {len(biases)} tokens, and may have {MAX_BIAS_VALUES}")
+        return biases
 
     def _params(self, defaults: Mapping[str, Any], **more: Any) -> SamplingParams:
         given = {name: getattr(self, name) for name in SETTINGS if name in self.model_fields_set}

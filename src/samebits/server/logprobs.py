@@ -83,13 +83,13 @@ class Speller:
         offsets = text.extend(ids)
         return text.whole, offsets
 
-    def detokenizer(self, prompt: Prompt) -> Detokenizer | None:
+    def detokenizer(self, prompt: Prompt, skip_special_tokens: bool) -> Detokenizer | None:
         """One that makes the text that the engine makes after `prompt`."""
         if self._vocabulary is None:
             return None
         if isinstance(prompt, str):
             prompt = self._tokenizer.encode(prompt[:_SAMPLE_CHARACTERS], verbose=False)
-        return Detokenizer(self._vocabulary, prompt)
+        return Detokenizer(self._vocabulary, prompt, skip_special_tokens=skip_special_tokens)
 
     def for_completion(self, scored: Sequence[Scored]) -> dict[str, list[Any]]:
         """The alternatives include the token itself. Where two share a name, the likelier is shown."""

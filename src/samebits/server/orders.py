@@ -61,7 +61,8 @@ class Orders:
             new = min(new, self._limits.max_reply_tokens // params.n - len(prompt))
             new = max(min(new, self._limits.max_reply_logprobs // each) if each else new, 1)
         size = self._size(params.n * (len(prompt) + new), each * new, "top_logprobs")
-        return Order({"messages": prompt}, replace(params, max_tokens=new), size)
+        params = replace(params, max_tokens=new, min_tokens=min(params.min_tokens, new))
+        return Order({"messages": prompt}, params, size)
 
     def _characters(self, prompt: str | list[int]) -> int:
         if isinstance(prompt, str):

@@ -10,6 +10,7 @@ from starlette.concurrency import run_in_threadpool
 
 from samebits import LLM, Job, Update
 from samebits.engine.request import NOT_FINITE
+from samebits.sampling_params import FIELDS
 from samebits.server.errors import ApiError, blaming, busy
 from samebits.server.orders import Order
 
@@ -53,7 +54,7 @@ class Samples:
         self.order = order = prepare()
         for place, (field, prompt) in enumerate(order.prompts.items()):
             receive = partial(self._receive, place * order.params.n)
-            with blaming(field, "stop", "stop_token_ids", "n", "top_logprobs"):
+            with blaming(field, *FIELDS):
                 job = llm.submit(prompt, order.params, receive, cache_scope=cache_scope)
             with self._lock:
                 self._jobs.append(job)

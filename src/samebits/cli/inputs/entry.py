@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from samebits.engine.request import SamplingParams
+from samebits.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from samebits.llm import LLM

@@ -8,7 +8,7 @@ from typing import Any
 
 from samebits.cli.inputs import openai_batch
 from samebits.cli.inputs.entry import Entry
-from samebits.engine.request import SamplingParams
+from samebits.sampling_params import SamplingParams
 
 Record = dict[str, Any]
 
@@ -23,6 +23,8 @@ SYNONYMS = {
     "max_completion_tokens": "max_tokens",
     "max_output_tokens": "max_tokens",
     "max_length": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "repeat_penalty": "repetition_penalty",
     "temp": "temperature",
     "do_sample": "temperature",
     "num_return_sequences": "n",
@@ -33,8 +35,10 @@ SYNONYMS = {
     "system": "messages",
     "system_prompt": "messages",
 }
+# These common columns are spelt much as `min_tokens` is, but are no slip for it.
+LOOKALIKES = {"ntokens", "intokens"}
 # These would change an answer in other programs, so they are not data even where they are not settings.
-FOREIGN_SETTINGS = {*openai_batch.NEUTRAL, "repetition_penalty", "min_tokens", "num_beams", "sampling_params"}
+FOREIGN_SETTINGS = {*openai_batch.NEUTRAL, "num_beams", "sampling_params"}
 
 
 def _letters(name: str) -> str:
@@ -45,6 +49,8 @@ def _meant_field(name: str) -> str | None:
     """The field that a name is likely to be a slip for."""
     known = {_letters(each): each for each in SETTINGS}
     letters = _letters(name)
+    if letters in LOOKALIKES:
+        return None
     close = difflib.get_close_matches(letters, known, n=1, cutoff=0.8)
     # Two swapped letters make a short name too unlike the right one to count as close.
     close += [each for each in known if each[0] == letters[:1] and sorted(each) == sorted(letters)]
