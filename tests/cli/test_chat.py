@@ -15,8 +15,8 @@ pytestmark = pytest.mark.large
 
 def test_chat_keeps_its_history_until_cleared(tiny, llm, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("the fox\n\nand then\n/clear\nthe fox\n"))
-    status, printed = tiny("chat", "--system", "Be warmup.", *SEEDED)
-    opening = [{"role": "system", "content": "Be warmup."}, user("the fox")]
+    status, printed = tiny("chat", "--system", "Be brief.", *SEEDED)
+    opening = [{"role": "system", "content": "Be brief."}, user("the fox")]
     (first,) = llm.chat(opening, PARAMS)
     (second,) = llm.chat([*opening, {"role": "assistant", "content": first.text}, user("and then")], PARAMS)
     assert (status, printed.out) == (0, f"{first.text}\n{second.text}\n{first.text}\n")

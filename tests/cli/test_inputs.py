@@ -134,7 +134,7 @@ def test_a_kept_column_is_not_a_setting(read):
 def test_openai_bodies_become_settings(read):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     chat = request(
-        messages=[{"role": "developer", "content": "Be warmup."}, user(parts)],
+        messages=[{"role": "developer", "content": "Be brief."}, user(parts)],
         max_completion_tokens=7,
         logprobs=True,
         top_logprobs=2,
@@ -143,7 +143,7 @@ def test_openai_bodies_become_settings(read):
         user="me",
     )
     entries = read("in.jsonl", chat + "\n" + request("/v1/completions", prompt=["Once"], logprobs=3))
-    messages = [{"role": "system", "content": "Be warmup."}, user("a\nb")]
+    messages = [{"role": "system", "content": "Be brief."}, user("a\nb")]
     assert summary(entries) == [
         (messages, {"max_tokens": 7, "top_logprobs": 2}, {"custom_id": "r"}),
         ("Once", {"top_logprobs": 3}, {"custom_id": "r"}),
@@ -159,7 +159,7 @@ def test_openai_bodies_become_settings(read):
         ("in.csv", TABLE.encode("utf-16"), "not UTF-8"),
         ("in.txt", "\n \n", "has no prompts"),
         ("in.txt", "prompt\nHi\n", "pass --format csv or --format text"),
-        ("in.txt", "Be kind, prompt, and warmup\nHi\n", "pass --format csv or --format text"),
+        ("in.txt", "Be kind, prompt, and brief\nHi\n", "pass --format csv or --format text"),
         ("in.txt", "question,answer\nWhy?,So.\n", "pass --format csv or --format text"),
         ("in.txt", f"```json\n{json.dumps(ROWS, indent=1)}\n```", "line 1: not JSON"),
         ("in.txt", "# Notes\n" + LINES, "line 1: not JSON .* --format text"),

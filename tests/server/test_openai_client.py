@@ -20,7 +20,7 @@ pytestmark = [
 SEEDED = {"max_tokens": 24, "temperature": 0.9, "seed": 5}
 PARAMS = sb.SamplingParams(**SEEDED)
 WITH_IDS = {"extra_body": {"return_token_ids": True}}
-MESSAGES = [{"role": "system", "content": "Be warmup."}, {"role": "user", "content": "the lazy dog"}]
+MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "the lazy dog"}]
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +147,7 @@ def test_a_reply_can_be_sent_back_and_its_history_is_cached(client):
 
 def test_text_parts_a_developer_and_template_options(client, llm):
     messages = [
-        {"role": "developer", "content": "Be warmup."},
+        {"role": "developer", "content": "Be brief."},
         {"role": "user", "content": [{"type": "text", "text": "the lazy dog"}]},
     ]
     extra = {"return_token_ids": True, "chat_template_kwargs": {"enable_thinking": True}}
