@@ -22,7 +22,6 @@ from samebits.sampling_params import SamplingParams
 from samebits.settings import as_python, check_flag, check_size
 from samebits.text import Conversation, Detokenizer, Prompt, PromptEncoder, Vocabulary
 from samebits.text.dates import check_date
-from samebits.text.late_stops import LateStopDetokenizer
 from samebits.text.prompts import NO_TOKENIZER, conversation_list, prompt_list
 
 if TYPE_CHECKING:
@@ -342,15 +341,14 @@ class LLM:
             raise ValueError(f"logit_bias has token {token}; the model's ids are from 0 to {size - 1}")
         if p.min_tokens and all(token in stops for token in range(size)):
             raise ValueError(f"min_tokens is {p.min_tokens}, but every token is a stop token")
-
-        def text() -> Detokenizer | None:
-            if p.min_tokens and p.stop and self._vocabulary:
-                return LateStopDetokenizer(self._vocabulary, ids, p)
-            return self._detokenizer(ids, p)
-
-        return [Request(ids, p, budget, seed, index, stops, text(), scope) for index in range(p.n)]
+        return [
+            Request(ids, p, budget, seed, index, stops, self._detokenizer(ids, p), scope)
+            for index in range(p.n)
+        ]
 
     def _detokenizer(self, prompt: list[int], params: SamplingParams) -> Detokenizer | None:
         if self._vocabulary is None:
             return None
-        return Detokenizer(self._vocabulary, prompt, params.stop, params.skip_special_tokens)
+        return Detokenizer(
+            self._vocabulary, prompt, params.stop, params.skip_special_tokens, params.min_tokens
+        )

@@ -35,7 +35,7 @@ def test_min_tokens_holds_back_the_end_token_and_stop_strings(server, llm):
     asked |= {"logit_bias": {letter: 100}, "stop": "zz"}
     assert choice(server, COMPLETIONS, **asked)["text"] == ""
     held = choice(server, COMPLETIONS, **asked, min_tokens=3)
-    assert (held["text"], held["token_ids"], held["finish_reason"]) == ("zzz", [letter] * 5, "stop")
+    assert (held["text"], held["token_ids"], held["finish_reason"]) == ("zz", [letter] * 4, "stop")
 
 
 def test_a_chat_whose_context_ends_before_min_tokens_is_cut_short(server, llm):

@@ -175,3 +175,10 @@ def test_work_grows_linearly(data):
         return total
 
     assert work(500) < 11 * work(50)
+
+
+@pytest.mark.parametrize(("min_tokens", "text"), [(1, ""), (2, "ab "), (4, "ab "), (5, "ab ab c")])
+def test_a_stop_string_counts_if_it_ends_after_min_tokens(min_tokens, text):
+    tokenizer = byte_level()
+    tokens = byte_ids(tokenizer, b"ab ab c")
+    assert "".join(pieces_of(tokenizer, [], tokens, ["ab"], min_tokens=min_tokens)[0]) == text

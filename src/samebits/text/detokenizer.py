@@ -3,7 +3,7 @@
 import codecs
 import io
 from collections.abc import Collection, Iterable, Sequence
-from itertools import islice, repeat
+from itertools import islice
 
 from samebits.text.channels import ChannelFilter, channel_markers
 from samebits.text.prompts import ChatPrompt
@@ -27,8 +27,11 @@ class Detokenizer:
         prompt: Sequence[int] = (),
         stops: Collection[str] = (),
         skip_special_tokens: bool = True,
+        min_tokens: int = 0,
     ) -> None:
+        """A stop string that ends within the first `min_tokens` tokens does not count."""
         self.stopped = False
+        self._tokens_to_go = min_tokens
         self._vocabulary = vocabulary
         self._text = io.StringIO(newline="")
         self._length = self._taken = 0
@@ -63,6 +66,7 @@ class Detokenizer:
 
     def add(self, token: int) -> int:
         """Take the next token. Returns the offset of the character in which it starts."""
+        self._tokens_to_go -= 1
         data = self._shown_bytes(token)
         if data and self._strip_space:
             data, self._strip_space = data.removeprefix(b" "), False
@@ -121,6 +125,7 @@ class Detokenizer:
         if self.stopped:
             return
         end, count = self._length, len(text)
-        starts = (m.feed(text, range(end - count, end) if shown else repeat(end, count)) for m in matchers)
+        offsets, ends = range(end - count, end) if shown else [end] * count, self._tokens_to_go < 0
+        starts = (matcher.feed(text, offsets, ends) for matcher in matchers)
         if found := [start for start in starts if start is not None]:
             self._length, self.stopped = self._text.truncate(min(found)), True

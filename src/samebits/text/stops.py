@@ -17,11 +17,15 @@ class StopMatcher:
         """The offset at which a stop string may have begun."""
         return self._offsets[0] if self._offsets else None
 
-    def feed(self, text: str, offsets: Iterable[int]) -> int | None:
-        """Take more characters, each with its offset. Returns the offset of the earliest stop string."""
+    def feed(self, text: str, offsets: Iterable[int], ends: bool) -> int | None:
+        """Take more characters, each with its offset. Returns the offset of the earliest stop string.
+
+        Unless they may be what `ends` the text, a stop string that they complete is passed over.
+        """
         tail = self._tail + text
         self._offsets += offsets
-        if found := [tail.index(stop) for stop in self._stops if stop in tail]:
+        starts = (tail.find(stop, max(len(self._tail) - len(stop) + 1, 0)) for stop in self._stops)
+        if ends and (found := [start for start in starts if start >= 0]):
             return self._offsets[min(found)]
         start = 0
         while start < len(tail) and not self._begins_a_stop(tail[start:]):

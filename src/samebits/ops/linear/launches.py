@@ -41,7 +41,8 @@ class Descriptor(TensorDescriptor):
         """`_fits_tma` has checked, once for the plan, what Triton would check on every call."""
 
 
-class _ManyRows(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _ManyRows:
     main: Launch
     layouts: tuple[TmaLayout, TmaLayout] | None  # of the weight and of x, if they come by TMA
     fold: Launch | None = None
