@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import samebits as sb
-from samebits.integrations.vllm import calls
+from samebits.integrations.vllm.logprobs import token_logprobs
 from samebits.integrations.vllm.paged import Step, attend
 from samebits.integrations.vllm.refusals import check_settings
 from tests.support.asserts import assert_near, assert_same_bits
@@ -115,16 +115,13 @@ def test_a_request_reads_a_prefix_that_another_stores_in_the_same_step(device):
     assert_same_bits(got, want[[16, 15]])
 
 
-def test_the_calls_compile_whole_with_the_same_bits(device):
-    gate_up, down = (torch.randn(shape, device=device).bfloat16() / 8 for shape in ((256, 64), (64, 128)))
-    weight = torch.nn.Parameter(torch.rand(64, device=device).bfloat16())
-
-    def mlp(x):
-        gated = calls.project(calls.normalize(x, weight, 1e-5), gate_up, activation="swiglu")
-        return calls.project(gated, down, residual=x, dtype=torch.float32)
-
-    compiled = torch.compile(mlp, fullgraph=True, dynamic=True, backend="aot_eager")
-    for rows in (3, 20):
-        x = torch.randn(rows, 64, device=device).bfloat16()
-        gated = sb.linear(x, gate_up, norm=sb.Norm(weight.data, 1e-5), activation="swiglu")
-        assert_same_bits(compiled(x), sb.linear(gated, down, residual=x, out_dtype=torch.float32))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_column_of_token_logprobs_has_the_bits_of_the_op(device, dtype):
+    """One row has masked tokens, one a tie for the top, and one a token that is certain."""
+    logits = (4 * torch.randn(5, 320, device=device)).to(dtype)[:, :300]
+    logits[0, ::2], logits[1, [7, 90]], logits[2, 11] = -torch.inf, 20, 200
+    every_token = torch.arange(300, device=device).expand(5, -1)
+    want = sb.logprobs(logits.repeat_interleave(300, 0), every_token.flatten()).view(5, 300)
+    assert_same_bits(token_logprobs(logits, every_token), want)
+    unused = torch.tensor([[-1, 3, 300]], device=device).expand(5, -1)
+    assert_same_bits(token_logprobs(logits, unused)[:, 1], want[:, 3])

@@ -18,9 +18,17 @@ class Platform(CpuPlatform):
             raise ValueError(reasons)
         return selected_backend.get_path()
 
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        """vLLM would compile a model whole on the CPU. On a GPU it cuts the graph at each attention."""
+        mode = vllm_config.compilation_config.mode
+        super().check_and_update_config(vllm_config)
+        vllm_config.compilation_config.mode = mode
+
 
 vllm.platforms._current_platform = Platform()
 
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
@@ -42,6 +50,8 @@ torch.ops._C.init_cpu_memory_env = lambda nodes: None
 linear.UnquantizedLinearMethod.process_weights_after_loading = lambda method, layer: None
 moe.select_unquantized_moe_backend = lambda moe_config: (moe.UnquantizedMoeBackend.TRITON, TritonExperts)
 FusedTopKRouter._compute_routing = _route
+# This pass looks up vLLM's CUDA kernels.
+FixFunctionalizationPass.__call__ = lambda self, graph: None
 
 
 class Worker(worker.Worker, CPUWorker):

@@ -69,7 +69,7 @@ class Impl(AttentionImpl):
         self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
         self.window, self.softcap = sliding_window, logits_soft_cap or None
         self.stores = kv_sharing_target_layer_name is None
-        # A fused decoder layer sets this, and then hands over its queries and keys unturned.
+        # A fused decoder layer sets this, and then hands over its queries and keys without RoPE.
         self.rope: Callable[[], Rope] | None = None
 
     def forward(

@@ -17,7 +17,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
-from samebits.integrations.vllm.calls import PDL, normalize, project
+from samebits.integrations.vllm.operands import OPS, PDL, as_norm, as_projection
 from samebits.operands import HALVES
 from samebits.ops.experts.op import experts
 
@@ -27,25 +27,32 @@ ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 
 class LinearMethod(UnquantizedLinearMethod):
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return project(x, layer.weight, bias)
+        return OPS.project(x, as_projection(layer.weight, bias))
 
 
-def _is_plain(layer: Any) -> bool:
-    unquantized = type(layer.quant_method) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
+def is_plain(layer: Any) -> bool:
+    """Whether a linear layer or a head is a 16-bit matrix and no more."""
+    method = type(getattr(layer, "quant_method", None))
+    unquantized = method in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
     return unquantized and layer.weight.dtype in HALVES and layer.weight.dim() == 2
 
 
+def is_our_linear(layer: Any) -> bool:
+    """A LoRA wrapper shows its base layer's attributes as its own, but is no `LinearBase`."""
+    return isinstance(layer, LinearBase) and isinstance(layer.quant_method, LinearMethod)
+
+
 def _take_linear(layer: Any) -> bool:
-    if taken := hasattr(layer, "quant_method") and _is_plain(layer):
+    if taken := is_plain(layer):
         layer.quant_method = LinearMethod()
     return taken
 
 
 def _norm(norm: Any, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
     if residual is None:
-        return normalize(x, norm.weight, norm.variance_epsilon)
+        return OPS.normalize(x, as_norm(norm))
     total = (x + residual).to(x.dtype)
-    return normalize(total, norm.weight, norm.variance_epsilon), total
+    return OPS.normalize(total, as_norm(norm)), total
 
 
 def _take_norm(norm: Any) -> bool:
@@ -56,8 +63,9 @@ def _take_norm(norm: Any) -> bool:
 
 
 def _head(processor: Any, lm_head: Any, hidden_states: torch.Tensor, embedding_bias: Any) -> torch.Tensor:
-    if _is_plain(lm_head) and hidden_states.dtype == lm_head.weight.dtype:
-        return project(hidden_states, lm_head.weight, embedding_bias, dtype=processor.head_dtype)
+    if is_plain(lm_head) and hidden_states.dtype == lm_head.weight.dtype:
+        head = as_projection(lm_head.weight, embedding_bias)
+        return OPS.project(hidden_states, head, out_dtype=processor.head_dtype)
     return LogitsProcessor._apply_head(processor, lm_head, hidden_states, embedding_bias)
 
 
@@ -85,6 +93,10 @@ def _experts(
         weigh="input" if layer.apply_router_weight_on_input else "output",
         pdl=PDL,
     )
+
+
+def has_our_experts(layer: Any) -> bool:
+    return getattr(layer.quant_method, "_forward_method", None) is _experts
 
 
 def _take_experts(layer: Any) -> bool:

@@ -49,9 +49,9 @@ def attend(
     # a kernel of their own, and attention loads nothing ahead of it.
     if new_kv is not None:
         k, v = (x[rows] for x in new_kv)
-        turned = append_kv(
+        rotated = append_kv(
             k, v, k_cache, v_cache, step.seq_lens, q=queries if rope else None, rope=rope, **layout
         )
-        queries = queries if turned is None else turned
+        queries = queries if rotated is None else rotated
     bounds: dict[str, Any] = {"max_q_len": step.max_q_len, "max_seq_len": step.max_seq_len}
     attention(queries, k_cache, v_cache, step.seq_lens, out=out[rows], **layout, **bounds, **options)

@@ -11,11 +11,13 @@ from vllm.v1.worker import gpu_worker
 
 from samebits.integrations.vllm import backend_member
 from samebits.integrations.vllm.backend import Impl
-from samebits.integrations.vllm.fusion import fuse
+from samebits.integrations.vllm.families import NotFusedError, fuse
 from samebits.integrations.vllm.layers import take_over
+from samebits.integrations.vllm.logprobs import replace_log_softmax
 from samebits.integrations.vllm.paged import Step
 from samebits.integrations.vllm.refusals import check_settings
 from samebits.ops.launch import cdiv, compile_ahead
+from samebits.ops.sample import sample
 
 # vLLM prints only what is logged under its own name.
 logger = init_logger("vllm.samebits")
@@ -31,13 +33,20 @@ class Worker(gpu_worker.Worker):
         check_settings(vllm_config, vllm.__version__, envs.VLLM_BATCH_INVARIANT)
         if vllm_config.attention_config.backend is None and not vllm_config.model_config.use_mla:
             vllm_config.attention_config.backend = backend_member()
+        # The key of vLLM's compile cache leaves out the worker, so it could load a graph without our layers.
+        if isinstance(vllm_config.additional_config, dict):
+            vllm_config.additional_config = vllm_config.additional_config | {"samebits": "worker"}
+        replace_log_softmax()
         super().__init__(vllm_config, *args, **kwargs)
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
         ours, theirs = take_over(self.get_model())
         ours["attention"] = len(self._attention_layers())
-        ours["fused decoder"] = fuse(self.get_model(), self.model_config)
+        try:
+            ours["fused decoder"] = fuse(self.get_model(), self.vllm_config)
+        except NotFusedError as reason:
+            logger.info("The model's decoder layers are not fused, because %s.", reason)
         logger.info("Layers on samebits: %s. Left to vLLM: %s.", dict(ours), dict(theirs))
 
     def compile_or_warm_up_model(self) -> Any:
@@ -46,9 +55,12 @@ class Worker(gpu_worker.Worker):
             for tokens in _doublings(self.scheduler_config.max_num_batched_tokens):
                 _, last = self.model_runner._dummy_run(tokens, skip_eplb=True)
                 if last is not None and not self.model_runner.is_pooling_model:
-                    self.get_model().compute_logits(last)
+                    logits = self.get_model().compute_logits(last)
+                    if logits is not None:
+                        # These are the kernels of `token_logprobs`, which would index by undefined results.
+                        sample(logits)
             kinds = {
-                (a.num_heads, a.head_size, a.sliding_window, a.kv_cache_dtype, a.impl.stores): a
+                (a.num_heads, a.head_size, a.impl.window, a.kv_cache_dtype, a.impl.stores): a
                 for a in self._attention_layers()
             }
             for layer in kinds.values():

@@ -1,0 +1,23 @@
+"""The parameters of vLLM's modules as our ops' operands, and how the plugin launches those ops.
+
+Operands are made at each call, since reloading the weights may replace a parameter. They hold its `.data`,
+since each attribute of vLLM's subclasses of `Parameter` costs a trip through Python.
+"""
+
+from typing import Any
+
+from samebits.models.layers.context import Ops
+from samebits.models.spec import Projection
+from samebits.operands import Norm
+
+# vLLM writes weights only between steps, and offloading is refused.
+PDL = "early"
+OPS = Ops(PDL)
+
+
+def as_projection(weight: Any, bias: Any = None) -> Projection:
+    return Projection(weight.data, None if bias is None else bias.data)
+
+
+def as_norm(module: Any) -> Norm:
+    return Norm(module.weight.data, module.variance_epsilon)
