@@ -1,4 +1,4 @@
-"""The tensors of the ops in a step with drafts, as the kernels and the reference both take them.
+"""The tensors of the ops in a step with drafts, as the kernels and the CPU back end both take them.
 
 A sequence's nodes are its last token and then its drafts, with a parent before its children. A path lists
 nodes by depth, and then has -1. A sequence of length 0 is padding.

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from samebits.cpu import drafts as reference
+from samebits.cpu import drafts as cpu
 from samebits.draft_args import CANDIDATES, HISTORY, OUTCOME_WORDS, ProposeArgs
 from samebits.engine.rows import noise_key
 from samebits.ops import drafts
@@ -73,7 +73,7 @@ def test_random_histories_against_the_reference(device, nodes, tree):
     memory, *state = remembered(sequences, device)
     got = drafts.propose(memory, *state, drafts.Drafts.blank(4, nodes, tree, device))
     want = [None if x is None else torch.zeros_like(x, device="cpu") for x in got]
-    reference.propose(ProposeArgs(*(x.cpu() for x in (*memory, *state)), *want))
+    cpu.propose(ProposeArgs(*(x.cpu() for x in (*memory, *state)), *want))
     assert [x.tolist() for x in got if x is not None] == [x.tolist() for x in want if x is not None]
 
 

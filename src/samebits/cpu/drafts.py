@@ -1,4 +1,4 @@
-"""Drafting and accepting, a sequence at a time. `kernels/lookup.py` and `kernels/paths.py` give the rules."""
+"""Drafting and accepting, a sequence at a time. The kernels in `kernels/drafts` give the rules."""
 
 import heapq
 

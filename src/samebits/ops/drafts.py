@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.cpu import drafts as reference
+from samebits.cpu import drafts as cpu
 from samebits.draft_args import AcceptArgs, BranchArgs, LearnArgs, MoveArgs, ProposeArgs
 from samebits.kernels.drafts.lookup import LookupConfig, learn_kernel, propose_kernel
 from samebits.kernels.drafts.paths import PathsConfig, accept_kernel, branch_kernel, move_kernel
@@ -115,11 +115,11 @@ def _move(m: MoveArgs, pdl: bool) -> _Kernel:
 
 # By the type of an op's arguments: what runs it on the CPU, and what plans it for a GPU.
 _BACK_ENDS: dict[type, tuple[Callable[[Any], None], Callable[[Any, bool], _Kernel]]] = {
-    ProposeArgs: (reference.propose, _propose),
-    LearnArgs: (reference.learn, _learn),
-    BranchArgs: (reference.branch, _branch),
-    AcceptArgs: (reference.accept, _accept),
-    MoveArgs: (reference.move, _move),
+    ProposeArgs: (cpu.propose, _propose),
+    LearnArgs: (cpu.learn, _learn),
+    BranchArgs: (cpu.branch, _branch),
+    AcceptArgs: (cpu.accept, _accept),
+    MoveArgs: (cpu.move, _move),
 }
 
 
