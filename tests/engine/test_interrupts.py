@@ -52,6 +52,8 @@ def interrupted(call, at):
             raise KeyboardInterrupt
         return trace
 
+    # Python 3.12 reports instructions only if some frame has asked for them before the trace is set.
+    sys._getframe().f_trace_opcodes = True
     with contextlib.suppress(KeyboardInterrupt):
         sys.settrace(trace)
         try:
