@@ -82,22 +82,34 @@ def test_no_input_is_loaded_before_the_wait(name):
 
 
 @needs_pdl
-@pytest.mark.parametrize("stale", [[5, 3000], [3000, 0]])
-def test_a_merge_that_guessed_from_stale_lengths_folds_again(stale):
-    """Its producer signals at once and stores the lengths late, as no kernel of `attention` does."""
+@pytest.mark.parametrize(
+    ("name", "stale"),
+    [
+        ("seq_lens", [5, 3000]),
+        ("seq_lens", [3000, 0]),
+        ("q_starts", [0, 0, 2]),
+        ("q_starts", [0, 2, 2]),
+        ("q_starts", [2, 2, 0]),
+    ],
+)
+def test_a_merge_that_guessed_from_stale_values_folds_again(name, stale):
+    """Its producer signals at once and stores the values late, as no kernel of `attention` does."""
     sequences = [random_sequence(n, "cuda") for n in (900, 70)]
     layout, q = lay_out(sequences), torch.stack([s.q[-1] for s in sequences])
-    launches, lengths = [], layout["seq_lens"]
+    if name == "q_starts":
+        layout |= {"q_starts": layout["seq_lens"].new_tensor([0, 1, 2]), "max_q_len": 1}
+    launches, values = [], layout[name]
     workspace = torch.empty(8 << 20, dtype=torch.uint8, device="cuda")
     want = sb.attention(q, **layout, workspace=workspace)
     with mock.patch.object(Launch, "__call__", lambda *call: launches.append(call)):
         got = sb.attention(q, **layout, workspace=workspace)
-    (merge, pointers), right, wrong = launches[-1], lengths.clone(), lengths.new_tensor(stale)
+    (merge, pointers), right, wrong = launches[-1], values.clone(), values.new_tensor(stale)
     assert merge.kernel.__name__ == "merge_kernel"
 
     def both():
-        lengths.copy_(wrong)
-        late_copy[(1,)](right, lengths, len(right))
+        got.zero_()
+        values.copy_(wrong)
+        late_copy[(1,)](right, values, len(right))
         merge(pointers)
 
     captured(both)[0].replay()

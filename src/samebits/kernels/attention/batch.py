@@ -136,6 +136,16 @@ def locate(
 
 
 @triton.jit
+def confirm_token(
+    p: tl.tuple, s: tl.tuple, b: tl.tuple, tile: tl.tensor, guess: tl.tensor, c: tl.constexpr
+) -> tl.tuple:
+    """As `locate` for tiles of one token, with no search. Also returns whether the sequence is `guess`."""
+    owner = _owner(p, s, b, guess, False, c)
+    index = tile * 0 if p.q_starts is None else tile - owner.first - guess
+    return owner, index, (index >= 0) & (index <= owner.tokens)
+
+
+@triton.jit
 def owners_of(
     p: tl.tuple, s: tl.tuple, b: tl.tuple, token: tl.tensor, stale: tl.constexpr, c: tl.constexpr
 ) -> tl.tuple:

@@ -60,6 +60,7 @@ class AttentionConfig(CacheConfig):
     scope: str  # "token", "sequence" or "group": see `query_tiles`
     shares: bool  # there is a pass of scope "group"
     appends: bool  # this pass first stores the new tokens in the cache
+    leads: bool  # this is the first of several passes, and so an ordinary launch
     resumes: bool  # this pass starts from the states that an earlier one stored
     stores: bool  # this pass stores its lanes' states, where otherwise it folds them and writes the output
     one_lane: bool  # a block has just one lane, so it loads and stores its state outside the loop
@@ -208,7 +209,10 @@ def _flag_broken(state: tl.tuple, broken: tl.tensor) -> tl.tuple:
 def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: BatchSizes, c: tl.constexpr) -> None:
     b = unpack(sizes)
     # The first of several passes is an ordinary launch, so later ones have only its states to wait for.
-    early: tl.constexpr = c.early or c.resumes
+    early: tl.constexpr = c.early or c.leads or c.resumes
+    if c.leads:
+        pdl.wait(c)
+        pdl.release(c)
     if not early:
         if c.prefetch:
             # What is read here may be stale: it is only a hint.
@@ -220,7 +224,7 @@ def attention_kernel(p: AttentionArgs, s: tl.tuple, sizes: BatchSizes, c: tl.con
     ahead = look_ahead(p, s, b, reader, walk, 0, c)
     least: tl.constexpr = MIN_PART * c.parts
     rope_terms = load_rope_terms(p, s, rows.position, rows.live, p.q_weight, s.q_weight, least, c)
-    if early:
+    if early and not c.leads:
         if c.prefetch:
             prefetch_tile(p, s, b, reader, walk, False, c)
         if not c.resumes:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from samebits.attention_args import AttentionArgs
 from samebits.kernels import pdl
-from samebits.kernels.attention.batch import BatchSizes, locate, position_of, unpack
+from samebits.kernels.attention.batch import BatchSizes, confirm_token, locate, position_of, unpack
 from samebits.kernels.attention.cache import head_start, head_tile, load_heads, store_heads
 from samebits.kernels.attention.key_lanes import TILE, in_lane
 from samebits.kernels.attention.query_tiles import visible
@@ -117,6 +117,7 @@ def finish(
 class Query(NamedTuple):
     """A block's token, which sees the keys from `low` up to `high`."""
 
+    sequence: Any
     token: Any
     exists: Any
     low: Any
@@ -125,13 +126,20 @@ class Query(NamedTuple):
 
 
 @triton.jit
-def _find_query(
-    p: tl.tuple, s: tl.tuple, b: tl.tuple, index: tl.tensor, stale: tl.constexpr, c: tl.constexpr
+def _query_of(
+    p: tl.tuple, s: tl.tuple, owner: tl.tuple, index: tl.tensor, stale: tl.constexpr, c: tl.constexpr
 ) -> tl.tuple:
-    owner, index = locate(p, s, b, index, 1, 1, stale, c)
     token, exists = owner.first + index, index < owner.tokens
     low, high = visible(owner, position_of(p, s, owner, token, stale, c), c)
-    return Query(token, exists, low, tl.where(exists, high, 0), owner.length < 0)
+    return Query(owner.sequence, token, exists, low, tl.where(exists, high, 0), owner.length < 0)
+
+
+@triton.jit
+def _find_query(
+    p: tl.tuple, s: tl.tuple, b: tl.tuple, tile: tl.tensor, stale: tl.constexpr, c: tl.constexpr
+) -> tl.tuple:
+    owner, index = locate(p, s, b, tile, 1, 1, stale, c)
+    return _query_of(p, s, owner, index, stale, c)
 
 
 @triton.jit
@@ -172,7 +180,9 @@ def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: BatchSizes, c: tl.constex
         states += (_load_lane(at, guess, lane, c),)
         at += step
     if not c.settled:
-        epilogue, query = load_epilogue(p, s, head, head < heads, c), _find_query(p, s, b, index, False, c)
+        epilogue = load_epilogue(p, s, head, head < heads, c)
+        owner, place, confirmed = confirm_token(p, s, b, index, guess.sequence, c)
+        query = _query_of(p, s, owner, tl.where(confirmed, place, owner.tokens), False, c)
     token, live = query.token + head * 0, (head < heads) & query.exists
     total = empty(c.block_m, max(triton.next_power_of_2(c.dv), 16 * c.parts))
     for lane in tl.static_range(len(states)):
@@ -181,7 +191,9 @@ def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: BatchSizes, c: tl.constex
         total = fold(total, SoftmaxState(row_max, row_sum, acc))
     finish(p, s, total, epilogue, token, head, live, query.broken, c)
     if not c.settled:
-        if (query.token != guess.token) | (query.low != guess.low) | (query.high != guess.high):
+        if ~confirmed | (query.token != guess.token) | (query.low != guess.low) | (query.high != guess.high):
+            query = _find_query(p, s, b, index, False, c)
+            token, live = query.token + head * 0, (head < heads) & query.exists
             again = empty(c.block_m, max(triton.next_power_of_2(c.dv), 16 * c.parts))
             for slot in range(c.slots):
                 again = fold(

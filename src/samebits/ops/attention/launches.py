@@ -86,6 +86,7 @@ def _config(
         scope=step.scope,
         shares=passes[-1].scope == "group",
         appends=m.k is not None and index == 0,
+        leads=index == 0 and len(passes) > 1,
         resumes=index > 0,
         stores=step.splits > 0,
         one_lane=step.one_lane,
@@ -157,7 +158,7 @@ def plan_launches(
                 stages=step.stages,
                 registers=step.registers,
                 # A wait covers only the kernel before, and later passes load inputs ahead of theirs.
-                overlaps=len(passes) == 1 or index > 0,
+                overlaps=not c.leads,
             )
         )
     if passes[-1].splits:
