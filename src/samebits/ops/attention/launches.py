@@ -117,6 +117,11 @@ def _merge(m: AttentionArgs, batch: BatchSizes, c: AttentionConfig, target: Targ
     rows, slots = 1 if few else max(512 // width, 1), max(next_power_of_2(batch.slots), 8)
     settled = not c.pdl or c.early or c.resumes
     same = {field.name: getattr(c, field.name) for field in dataclasses.fields(FoldConfig)[:-3]}
+    # A thread holds a column of every slot at once.
+    registers = 128 if slots <= 32 else 255
+    if few and not settled and slots <= 16 and width <= 128 and m.q_starts is not None:
+        # With any more, only two blocks would fit on an SM beside one of attention's.
+        registers = 80
     return Launch(
         merge_kernel,
         (count_tiles(m, batch, 1, 1) * cdiv(heads, rows),),
@@ -124,8 +129,7 @@ def _merge(m: AttentionArgs, batch: BatchSizes, c: AttentionConfig, target: Targ
         m.q.device,
         target,
         warps=min(max(rows * width // 32, 1), 4),
-        # A thread holds a column of every slot at once.
-        registers=128 if slots <= 32 else 255,
+        registers=registers,
     )
 
 
