@@ -4,7 +4,7 @@ from samebits.engine.beams import Beam
 from samebits.engine.engine import Stats
 from samebits.engine.job import Job
 from samebits.engine.request import Completion, Update
-from samebits.formats import Fp8Weight, Mxfp4Weight
+from samebits.formats import Fp8Weight, Int4Weight, Mxfp4Weight, Nvfp4Weight, PackedWeight, pack
 from samebits.llm import LLM
 from samebits.numerics import NUMERICS_VERSION, fingerprint
 from samebits.operands import Norm, Rope, Temperature
@@ -25,9 +25,12 @@ __all__ = [
     "Beam",
     "Completion",
     "Fp8Weight",
+    "Int4Weight",
     "Job",
     "Mxfp4Weight",
     "Norm",
+    "Nvfp4Weight",
+    "PackedWeight",
     "Rope",
     "SamplingParams",
     "Stats",
@@ -40,6 +43,7 @@ __all__ = [
     "linear",
     "logprobs",
     "merge_states",
+    "pack",
     "quantize",
     "rms_norm",
     "route",

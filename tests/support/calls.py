@@ -3,6 +3,7 @@
 import torch
 
 import samebits as sb
+from samebits.formats import parts_of
 from tests.support.caches import ints, lay_out, random_sequence
 from tests.support.scenes import Features, Scene
 from tests.support.weights import FP8, random_experts, random_norm, random_weight
@@ -84,12 +85,7 @@ def _experts(device, form, tokens, **options):
         _random(device, *shape) for shape in ((tokens, 384), (tokens, 384), (9, 512), (9, 384))
     )
     weights, ids = torch.rand(tokens, 8, device=device).topk(2)
-    stored = [
-        tensor
-        for w in (gate_up, down)
-        for tensor in ([w] if form == "plain" else vars(w).values())
-        if isinstance(tensor, torch.Tensor)
-    ]
+    stored = [tensor for w in (gate_up, down) for tensor in parts_of(w) if isinstance(tensor, torch.Tensor)]
     options |= {"gate_up_bias": first, "down_bias": second, "residual": residual, "shared": 1}
     inputs = [x, weights, ids, first, second, residual, *stored]
     return inputs, lambda: sb.experts(x, gate_up, down, weights, ids, **options)

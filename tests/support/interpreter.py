@@ -1,5 +1,6 @@
 """What Triton's interpreter lacks: BF16, dots that sum in one order on any tile, and the inline PTX."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,14 +8,31 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from samebits.formats.mxfp4 import E2M1, e2m1_code
+from samebits.kernels import pairs
 from samebits.kernels.conversions import HIGH_INT8, LOW_INT8
 from samebits.kernels.dots import COPY
 from samebits.kernels.reductions import larger
 
 # The modules whose language is patched, in the kernel that is running.
 _patched = set()
-NIBBLES = {e2m1_code(nibble): nibble for nibble in range(4)}
+
+
+def _on_pairs(code, operands):
+    """What the instructions of `kernels/pairs.py` make of int32 words, or None for any other code."""
+    a, b, *c = (np.ascontiguousarray(x.data) for x in [*operands, *operands][:3])
+    if code == pairs.SHUFFLE.value:
+        picked = [
+            (a.view(np.uint32).astype(np.int64) >> 8 * (b >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4)
+        ]
+        return sum(picked).astype(np.int32)
+    if mask := re.fullmatch(r"lop3.b32 \$0, \$1, \$2, (\w+), 0xE4;", code):
+        kept = np.uint32(int(mask[1], 16)).view(np.int32)
+        return a & kept | b & ~kept
+    for dtype in (torch.bfloat16, torch.float16):
+        if code == pairs.fma_code(dtype == torch.bfloat16):
+            x, y, z = (torch.from_numpy(words.copy()).view(dtype).double() for words in (a, b, *c))
+            return (x * y + z).to(dtype).view(torch.int32).numpy()
+    return None
 
 
 def _widened(handle):
@@ -72,9 +90,8 @@ def install():
         return self.min_max(inputs[0], np.max) if self.combine_fn == larger else reduce(self, inputs)
 
     def assemble(self, code, constraints, values, *rest):
-        if code in NIBBLES:
-            nibble = values[0].data >> 4 * NIBBLES[code]
-            values = [_as_bf16(np.take(E2M1, nibble & 7) * np.where(nibble & 8, -1, 1))]
+        if values[0].dtype.scalar == tl.int32:
+            values = [interpreter.TensorHandle(_on_pairs(code, values), tl.int32)]
         elif code != COPY.value:
             byte = values[0].data >> {LOW_INT8.value: 0, HIGH_INT8.value: 8}[code] & 0xFF
             values = [interpreter.TensorHandle((byte ^ 0x6480).view(np.float16), tl.float16)]

@@ -3,9 +3,11 @@
 import torch
 
 import samebits as sb
+from samebits import formats
 
 FP8 = torch.float8_e4m3fn
-FORMATS = ["plain", "fp8-tensor", "fp8-row", "fp8-block", "mxfp4"]
+FORMATS = ["plain", "fp8-tensor", "fp8-row", "fp8-block", "mxfp4", "nvfp4", "int4", "packed"]
+TILED = FORMATS[-4:]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 
 
@@ -14,6 +16,25 @@ def random_weight(form, n, k, device, dtype=torch.bfloat16, block=(128, 128)):
     if form == "plain":
         weight = (torch.randn(n, k, device=device) / k**0.5).to(dtype)
         return weight, weight.double()
+    if form == "packed":
+        weight, real = random_weight("plain", n, k, device)
+        return sb.pack(weight), real
+    if form == "int4":
+        group = 32 << n % 3
+        codes, zeros = (
+            torch.randint(16, (n, c), dtype=torch.uint8, device=device) for c in (k, -(-k // group))
+        )
+        scales = ((torch.rand(zeros.shape, device=device) + 0.5) / (6 * k**0.5)).to(dtype)
+        each_zero, each_scale = (x.double().repeat_interleave(group, 1)[:, :k] for x in (zeros, scales))
+        return sb.Int4Weight(codes, scales, zeros, group), ((codes - each_zero) * each_scale).to(
+            dtype
+        ).double()
+    if form == "nvfp4":
+        blocks = torch.randint(256, (n, k // 16, 8), dtype=torch.uint8, device=device)
+        scales = torch.randint(0x7F, (n, k // 16), dtype=torch.uint8, device=device).view(FP8)
+        scale = (torch.rand(n, 1, device=device) + 0.5) / (300 * k**0.5)
+        values = E2M1.to(device)[torch.stack([blocks % 16, blocks // 16], -1).long()].flatten(2)
+        return sb.Nvfp4Weight(blocks, scales, scale), (values * scales[..., None].double()).flatten(1) * scale
     if form == "mxfp4":
         blocks = torch.randint(256, (n, k // 32, 16), dtype=torch.uint8, device=device)
         scales = torch.randint(118, 123, (n, k // 32), dtype=torch.uint8, device=device)
@@ -37,8 +58,10 @@ def random_experts(form, count, n, k, device, dtype=torch.bfloat16, block=(128, 
 
     if form == "plain":
         weights = torch.stack(each)
-    elif form == "mxfp4":
-        weights = sb.Mxfp4Weight(stacked("blocks").unflatten(2, (-1, 16)), stacked("scales"))
+    elif form == "packed":
+        weights = sb.pack(torch.stack(real).bfloat16())
+    elif form in TILED:
+        weights = formats.stack(iter(each), count)
     else:
         scale = stacked("scale")
         weights = sb.Fp8Weight(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from samebits.cpu import linear
 from samebits.cpu.fixed import widen
 from samebits.cpu.quantize import quantize_rows
-from samebits.formats import Parts
+from samebits.formats import Parts, format_of
 
 
 class Projection(NamedTuple):
@@ -19,8 +19,7 @@ class Projection(NamedTuple):
 
     def product(self, expert: int, x: torch.Tensor, quantize: str | None) -> torch.Tensor:
         stored, x_scale = quantize_rows(x, quantize)
-        key, data, scale = self.weights.expert(expert)
-        return linear.product(stored, x_scale, data, scale, key)
+        return linear.product(stored, x_scale, self.weights.expert(expert))
 
     def finish(self, expert: int, y: torch.Tensor, activation: str | None = None) -> torch.Tensor:
         return linear.epilogue(y, None if self.bias is None else self.bias[expert], activation=activation)
@@ -46,7 +45,7 @@ def experts(
     ids = torch.cat([ids, torch.arange(count - shared, count, device=x.device).expand(len(x), -1)], 1)
     weights = F.pad(widen(weights), (0, shared), value=1.0)[..., None]
 
-    parts = weights.new_empty(*ids.shape, down.weights.data.shape[1])
+    parts = weights.new_empty(*ids.shape, format_of(down.weights.format).rows(down.weights.data))
     for expert in ids.unique().tolist():
         token, slot = (ids == expert).nonzero(as_tuple=True)
         y = gate_up.product(expert, x[token], quantize)

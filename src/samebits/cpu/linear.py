@@ -4,36 +4,33 @@ import torch
 
 from samebits.cpu.fixed import compiled, untracked, widen
 from samebits.cpu.quantize import spread_scale
-from samebits.formats import PLAIN, FormatKey, format_of
+from samebits.formats import PLAIN, Parts, format_of, parts_of
 from samebits.operands import Scale, Temperature
 
 # A weight that cannot be read in place is copied about this many at a time, and never whole.
 CHUNK = 5 << 17
 
 
-def product(
-    x: torch.Tensor,
-    x_scale: Scale | None,
-    data: torch.Tensor,
-    scale: Scale | None = None,
-    key: FormatKey = PLAIN,
-) -> torch.Tensor:
-    """x [..., K] times the transpose of a stored weight, in float32."""
+def product(x: torch.Tensor, x_scale: Scale | None, weight: torch.Tensor | Parts) -> torch.Tensor:
+    """x [..., K] times the transpose of a plain weight, or of one in parts, in float32."""
     if x_scale is not None:
         x = widen(x)
         x = x * spread_scale(x_scale, x)
-    n, k, kernel = data.shape[0], x.shape[-1], compiled("product")
+    parts = weight if isinstance(weight, Parts) else parts_of(weight)
+    stored_as, kernel = format_of(parts.format), compiled("product")
+    n, k = stored_as.rows(parts.data), x.shape[-1]
     if x.dim() != 2:
-        return product(x.reshape(-1, k), None, data, scale, key).view(*x.shape[:-1], n)
-    if key == PLAIN and kernel.in_place(data):
-        return kernel.multiply(untracked(x), data)
+        return product(x.reshape(-1, k), None, parts).view(*x.shape[:-1], n)
+    if parts.format == PLAIN and kernel.in_place(parts.data):
+        return kernel.multiply(untracked(x), parts.data)
     # BF16 operands stay so, to get the sums that they would get in place.
-    x = untracked(x) if x.dtype == data.dtype == torch.bfloat16 else widen(x)
-    y, stored_as = x.new_empty(len(x), n, dtype=torch.float32), format_of(key)
+    is_bf16 = stored_as.exact_in_halves and x.dtype == torch.bfloat16
+    x = untracked(x) if is_bf16 else widen(x)
+    y = x.new_empty(len(x), n, dtype=torch.float32)
     chunk = x.new_empty(max(min(CHUNK // max(k, 1), n), 1), k)
     for first in range(0, n, len(chunk)):
         filled = chunk[: n - first]
-        stored_as.dequantize(filled, first, data, scale)
+        stored_as.dequantize(filled, first, parts)
         y[:, first : first + len(filled)] = kernel.multiply(x, filled)
     return y
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from samebits.kernels.linear.tiles import add_dot, load_elements, no_scales
+from samebits.kernels.linear.tiles import add_dot, load_elements
 from samebits.ops.checks import Meta
 
 # A format's name, and then its fields. Ops take this and not a `Format`, since `torch.compile` can store it.
@@ -26,12 +26,15 @@ class Parts(NamedTuple):
 
     format: FormatKey
     data: Any
-    scale: Any  # a tensor, a number or None
+    scale: Any = None  # a tensor, a number or None
+    side: Any = None  # these two belong to the tiled formats. All experts share one table.
+    table: Any = None
 
     def expert(self, index: int) -> "Parts":
         """One matrix of a stack, as views."""
         own = isinstance(self.scale, torch.Tensor) and self.scale.numel() > 1
-        return Parts(self.format, self.data[index], self.scale[index] if own else self.scale)
+        side = None if self.side is None else self.side[index]
+        return self._replace(data=self.data[index], scale=self.scale[index] if own else self.scale, side=side)
 
 
 class EncodedWeight(ABC):
@@ -51,25 +54,27 @@ class Loader:
     """How the kernels read a format at some strides. It is a compile-time constant of theirs.
 
     `load(p, s, rows, step, c)` returns a tile in any form, which `multiply(p, tile, x, acc, c)` adds to the
-    sums. Where scales change along K, `decode_scale` takes a stored scale to float32.
+    sums. A `tiled` format has kernels of its own, and other functions: see `TiledLoader`.
     """
 
     load: ClassVar[Any] = load_elements
     multiply: ClassVar[Any] = add_dot
-    prefetch_scales: ClassVar[Any] = no_scales
-    decode_scale: ClassVar[Any] = None
 
     bits: ClassVar[int]  # of a stored weight
-    per_element: ClassVar[int] = 1  # weights in an element of the data, along K
+    tiled: ClassVar[bool] = False
     paired: ClassVar[bool] = False  # a tile's element holds two weight rows, which have a dot each
     tma: ClassVar[bool] = True  # the copy engine's tile can stand in for that of `load`
-    dot_columns: ClassVar[int | None] = None  # that one `multiply` must take, if other counts give other bits
 
     k_major: bool = True  # a weight row is contiguous
     row_scales: bool = False  # the epilogue multiplies by a scale for each weight row
     scale_block: tuple[int, int] | None = None  # the rows and columns that share a scale of each dot's sums
     # Triton names its cache after a kernel's constants, and would not notice a change in these functions.
     sources: int = _SOURCES
+
+    @property
+    def four_bit(self) -> bool:
+        """Whether K is cut into the segments of the 4-bit formats."""
+        return self.bits == 4
 
     @abstractmethod
     def tuning_key(self, x_bits: int) -> str:
@@ -80,17 +85,26 @@ class Loader:
 class Format(ABC):
     name: ClassVar[str]
     takes_fp8_inputs: ClassVar[bool] = False
+    exact_in_halves: ClassVar[bool] = False  # its real values are those of x's type
+
+    @property
+    def key(self) -> FormatKey:
+        return self.name, *vars(self).values()
+
+    def rows(self, data: Any) -> int:
+        """N, from a tensor of data or its description."""
+        return data.shape[-2]
 
     @abstractmethod
-    def join(self, data: Any, scale: Any) -> Any:
+    def join(self, parts: Parts) -> Any:
         """The weight that has these parts."""
 
     @abstractmethod
-    def check(self, name: str, data: Any, scale: Any, x: Meta, shape: list[int | str]) -> list[int]:
+    def check(self, name: str, parts: Parts, x: Meta, shape: list[int | str]) -> list[int]:
         """Raise unless these parts make a weight of `shape` that can multiply x. Returns its shape."""
 
     @abstractmethod
-    def dequantize(self, into: torch.Tensor, first: int, data: torch.Tensor, scale: Any) -> None:
+    def dequantize(self, into: torch.Tensor, first: int, parts: Parts) -> None:
         """Fill `into` with the real values of one matrix's rows, from row `first` on."""
 
     @abstractmethod

@@ -65,14 +65,8 @@ class Fp8Weight(EncodedWeight):
         return Parts((Fp8.name, self.block), self.data, as_scale(self.scale))
 
 
-@triton.jit
-def _as_float32(scale: tl.tensor) -> tl.tensor:
-    return scale.to(tl.float32)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Fp8Loader(Loader):
-    decode_scale = _as_float32
     bits = 8
 
     def tuning_key(self, x_bits: int) -> str:
@@ -81,7 +75,7 @@ class Fp8Loader(Loader):
 
 @triton.jit
 def _load_pairs(p: tl.tuple, s: tl.tuple, rows: tl.tuple, step: tl.tensor, c: tl.constexpr) -> tl.tensor:
-    k, mask = step_columns(rows, step, 1, c)
+    k, mask = step_columns(rows, step, c)
     pairs = p.weight.to(tl.pointer_type(tl.uint16)) + rows.index.to(tl.int64)[:, None]
     return tl.load(pairs + k.to(tl.int64) * tl.multiple_of(s.weight[1] // 2, 8), mask, 0)
 
@@ -110,10 +104,11 @@ class Fp8(Format):
 
     block: tuple[int, int] | None = None
 
-    def join(self, data: Any, scale: Any) -> Any:
-        return Fp8Weight(data, scale, self.block)
+    def join(self, parts: Parts) -> Any:
+        return Fp8Weight(parts.data, parts.scale, self.block)
 
-    def check(self, name: str, data: Any, scale: Any, x: Meta, shape: list[int | str]) -> list[int]:
+    def check(self, name: str, parts: Parts, x: Meta, shape: list[int | str]) -> list[int]:
+        data, scale = parts.data, parts.scale
         need_tensor(name, data, [FP8], shape, x.device)
         if isinstance(scale, Meta):
             need_tensor(f"{name}.scale", scale, FLOATS, device=x.device)
@@ -121,7 +116,8 @@ class Fp8(Format):
             need_one_scale(f"{name}.scale", scale, x.device)
         return list(data.shape)
 
-    def dequantize(self, into: torch.Tensor, first: int, data: torch.Tensor, scale: Any) -> None:
+    def dequantize(self, into: torch.Tensor, first: int, parts: Parts) -> None:
+        data, scale = parts.data, parts.scale
         into.copy_(widen(data[first : first + len(into)]))
         if isinstance(scale, torch.Tensor) and scale.numel() > 1:
             height, width = self.block or (1, 1)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from samebits.cpu.fixed import untracked
-from samebits.formats.base import Format, Loader, is_k_major
+from samebits.formats.base import Format, Loader, Parts, is_k_major
 from samebits.operands import FP8
 from samebits.ops.checks import Meta, need_tensor
 
@@ -21,20 +21,39 @@ class PlainLoader(Loader):
 
 @dataclass(frozen=True)
 class Plain(Format):
-    name = "plain"
+    name, exact_in_halves = "plain", True
 
-    def join(self, data: Any, scale: Any) -> Any:
-        return data
+    def join(self, parts: Parts) -> Any:
+        return parts.data
 
-    def check(self, name: str, data: Any, scale: Any, x: Meta, shape: list[int | str]) -> list[int]:
+    def check(self, name: str, parts: Parts, x: Meta, shape: list[int | str]) -> list[int]:
+        data = parts.data
         if isinstance(data, Meta) and FP8 in (data.dtype, x.dtype):
             culprit = f"{name} is FP8, so it" if data.dtype == FP8 else f"x is FP8, so {name}"
             raise TypeError(f"{culprit} must be a samebits.Fp8Weight(data, scale)")
         need_tensor(name, data, [x.dtype], shape, x.device)
         return list(data.shape)
 
-    def dequantize(self, into: torch.Tensor, first: int, data: torch.Tensor, scale: Any) -> None:
-        into.copy_(untracked(data[first : first + len(into)]))
+    def dequantize(self, into: torch.Tensor, first: int, parts: Parts) -> None:
+        into.copy_(untracked(parts.data[first : first + len(into)]))
 
     def loader(self, data: Meta, x_dtype: torch.dtype, columns: int, scales_sums: bool) -> Loader:
         return PlainLoader(k_major=is_k_major(data))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _UnpackedLoader(PlainLoader):
+    four_bit: bool = False
+
+
+@dataclass(frozen=True)
+class Unpacked(Plain):
+    """A tiled weight's 16-bit values in scratch memory, which keep its row scales and its segments of K."""
+
+    name = "unpacked"
+
+    row_scales: bool
+    four_bit: bool
+
+    def loader(self, data: Meta, x_dtype: torch.dtype, columns: int, scales_sums: bool) -> Loader:
+        return _UnpackedLoader(row_scales=self.row_scales, four_bit=self.four_bit)

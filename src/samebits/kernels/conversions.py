@@ -93,7 +93,7 @@ def read_scale(scale: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tens
     if scale.dtype.is_ptr():
         return tl.load(scale + offsets, mask, 1.0).to(tl.float32)
     else:
-        return tl.full(offsets.shape, scale, tl.float32)
+        return (offsets * 0).to(tl.float32) + scale
 
 
 @triton.jit

@@ -49,6 +49,10 @@ class Routing:
     lookup: str
     block_m: int
 
+    @property
+    def slot_span(self) -> int:
+        return triton.next_power_of_2(self.slots)
+
 
 @dataclass(frozen=True)
 class PairsConfig:
@@ -93,16 +97,16 @@ def pair_weight(
 
 @triton.jit
 def _scan(
-    r: tl.tuple, job: tl.tensor, tokens: tl.tensor, c: tl.constexpr
+    r: tl.tuple, job: tl.tensor, tokens: tl.tensor, index: tl.tensor, slot: tl.tensor, c: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A row is a token, so a pair that repeats an expert of its own token has to run alone."""
     own_token = job // c.slots
     expert = _expert_of(r, own_token, job % c.slots, tokens, c)
-    token = (own_token // c.block_m * c.block_m + tl.arange(0, c.block_m))[:, None]
-    slot = tl.arange(0, triton.next_power_of_2(c.slots))[None, :]
+    token = (own_token // c.block_m * c.block_m + index)[:, None]
+    slot = slot[None, :]
     same = _expert_of(r, token, slot, tokens, c) == expert
     pair = token * c.slots + slot
-    before = tl.max(tl.where(same & (pair < job), pair, -1))
+    before = tl.max(tl.max(tl.where(same & (pair < job), pair, -1), 1), 0)
     alone = before >= own_token * c.slots
     first = tl.min(tl.where(same & ((pair == job) | ~alone), pair, tokens * c.slots), 1)
     live = first < tokens * c.slots
@@ -111,18 +115,20 @@ def _scan(
 
 @triton.jit
 def find_job(
-    r: tl.tuple, job: tl.tensor, tokens: tl.tensor, c: tl.constexpr
+    r: tl.tuple, job: tl.tensor, tokens: tl.tensor, index: tl.tensor, slot: tl.tensor, c: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A job's expert, or NO_EXPERT if it is empty; its pairs [block_m]; and which of them exist."""
-    index = tl.arange(0, c.block_m)
+    """A job's expert, or NO_EXPERT if it is empty; its pairs [block_m]; and which of them exist.
+
+    `index` counts up to `block_m` and `slot` up to `slot_span`, in the layouts of the calling kernel.
+    """
     if c.lookup == "own":
         return (
             _expert_of(r, job // c.slots, job % c.slots, tokens, c),
-            tl.full(index.shape, job, tl.int32),
+            index * 0 + job,
             index == 0,
         )
     elif c.lookup == "scan":
-        return _scan(r, job, tokens, c)
+        return _scan(r, job, tokens, index, slot, c)
     else:
         row = r.table + job * (HEADER + c.block_m)
         live = index < tl.load(row + 1, cache_modifier=".cg")

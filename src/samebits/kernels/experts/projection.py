@@ -34,13 +34,14 @@ def experts_kernel(
     height = tl.num_programs(0) // triton.cdiv(c.n, c.block_n) * c.block_m
     tile, first_row = locate(height, routing.lookup == "table", c)
     weights, job = weight_tile_rows(tile, 0, c), first_row // c.block_m
+    index, slot = tl.arange(0, c.block_m), tl.arange(0, routing.slot_span)
     if c.activation is None and routing.lookup == "own":
         # What is read ahead of the wait may be stale, so it only chooses what to prefetch.
-        guess = find_job(routes, job, tokens, routing)[0]
+        guess = find_job(routes, job, tokens, index, slot, routing)[0]
         if (guess != NO_EXPERT) & (prefetch > 0):
             prefetch_weight(p.weight + guess.to(tl.int64) * routes.matrix_step, s, tile, 0, prefetch, c)
     pdl.wait(c)
-    expert, m, live = find_job(routes, job, tokens, routing)
+    expert, m, live = find_job(routes, job, tokens, index, slot, routing)
     if expert == NO_EXPERT:
         return
 
@@ -52,13 +53,14 @@ def experts_kernel(
         None,
         p.weight + e * routes.matrix_step,
         p.weight_scale + e * routes.scale_step if routes.scale_step is not None else p.weight_scale,
+        None,
+        None,
         p.bias + e * routes.bias_step if p.bias is not None else None,
         None,
         None,
         None,
         p.out,
     )
-    c.loader.prefetch_scales(p, s, weights, c)
     release_unless_late(c)
 
     x_row = m if c.activation is None else m // routing.slots

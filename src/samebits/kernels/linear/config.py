@@ -15,6 +15,8 @@ class LinearArgs(NamedTuple):
     norm_weight: Any
     weight: Any
     weight_scale: Any
+    weight_side: Any  # these two are the further parts of a tiled format
+    weight_table: Any
     bias: Any
     positions: Any
     residual: Any

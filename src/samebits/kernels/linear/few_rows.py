@@ -71,7 +71,7 @@ def _load_inputs(
     c: tl.constexpr,
 ) -> tl.tensor:
     """A step's tile of x, through the fused norm and quantising."""
-    k, mask = step_columns(tokens, step, 1, c)
+    k, mask = step_columns(tokens, step, c)
     x = load_rows(p, s, tokens.index, k, mask, _for_each_segment(rstd, c) if rstd is not None else None, c)
     if c.quantize is not None:
         x = encode(x, _for_each_segment(x_scale, c), p.weight.dtype.element_ty)
@@ -87,7 +87,6 @@ def few_rows_kernel(p: LinearArgs, s: tl.tuple, rows: tl.int32, prefetch: tl.int
     live = m < rows
 
     prefetch_norm(p, s, c)
-    c.loader.prefetch_scales(p, s, weights, c)
     if not c.early:
         if prefetch > 0:
             prefetch_weight(p.weight, s, tile, 0, prefetch, c)

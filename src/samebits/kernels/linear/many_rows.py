@@ -51,7 +51,6 @@ def many_rows_kernel(
     m = first_row + tl.arange(0, c.block_m)
     live = m < rows if x_tiles is None else m >= own_row
 
-    c.loader.prefetch_scales(p, s, weights, c)
     if prefetch > 0:
         prefetch_weight(p.weight, s, tile, first, prefetch, c)
     pdl.wait(c)

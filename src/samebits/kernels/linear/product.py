@@ -60,10 +60,9 @@ def prefetch_weight(
     row, chosen = thread // spacing, thread % spacing == 0
     start = first + row // c.block_n * c.segment
     if c.loader.k_major:
-        unit: tl.constexpr = c.loader.per_element
         n, exists = weight_rows(tile, row % c.block_n, c)
         count = tl.where(exists & chosen, tl.minimum(columns, c.k - start), 0)
-        pdl.prefetch(weight + n.to(tl.int64) * s.weight[0] + start // unit, count // unit, c)
+        pdl.prefetch(weight + n.to(tl.int64) * s.weight[0] + start, count, c)
     else:
         # A tile's share of a row of [K, N] is short, so the blocks take whole rows in turn.
         k = tile + row % c.block_n * triton.cdiv(c.n, c.block_n)
@@ -88,7 +87,7 @@ def _copy_weight_tile(
 def _block_scale(p: tl.tuple, s: tl.tuple, n: tl.tensor, k: tl.tensor, c: tl.constexpr) -> tl.tensor:
     down = (tl.minimum(n, c.n - 1) // c.loader.scale_block[0]).to(tl.int64) * s.weight_scale[0]
     across = tl.minimum(k, c.k - 1) // c.loader.scale_block[1] * s.weight_scale[1]
-    return c.loader.decode_scale(tl.load(p.weight_scale + down + across))
+    return tl.load(p.weight_scale + down + across).to(tl.float32)
 
 
 @triton.jit
@@ -170,7 +169,7 @@ def sum_tile(
             step = turn * c.unroll + i
             if tma is None:
                 w = c.loader.load(p, s, weights, step, c)
-                k, mask = step_columns(tokens, step, 1, c)
+                k, mask = step_columns(tokens, step, c)
                 x = load_rows(p, s, tokens.index, k, mask, None, c)
             else:
                 weight_tiles, x_tiles, tile, first_row, first = tma

@@ -18,17 +18,15 @@ class TileRows(NamedTuple):
 
 
 @triton.jit
-def step_columns(
-    rows: tl.tuple, step: tl.tensor, unit: tl.constexpr, c: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The columns that each row reads at this step, counted in `unit`s, and their mask."""
-    offset = step * (c.block_k // unit) + tl.arange(0, c.block_k // unit)[None, :]
-    k = tl.multiple_of(rows.start[:, None] // unit, [1, 128 // unit]) + offset
+def step_columns(rows: tl.tuple, step: tl.tensor, c: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The columns that each row reads at this step, and their mask."""
+    offset = step * c.block_k + tl.arange(0, c.block_k)[None, :]
+    k = tl.multiple_of(rows.start[:, None], [1, 128]) + offset
     mask = rows.live[:, None]
     if c.segments > 1 and c.segment % c.block_k != 0:
-        mask &= offset < c.segment // unit
+        mask &= offset < c.segment
     if c.k % c.block_k != 0 or c.k != c.segments * c.segment:
-        mask &= k < c.k // unit
+        mask &= k < c.k
     return k, mask
 
 
@@ -36,13 +34,8 @@ def step_columns(
 def load_elements(p: tl.tuple, s: tl.tuple, rows: tl.tuple, step: tl.tensor, c: tl.constexpr) -> tl.tensor:
     """A step's tile of the weight, as it is stored."""
     n = rows.index.to(tl.int64)[:, None]
-    k, mask = step_columns(rows, step, c.loader.per_element, c)
+    k, mask = step_columns(rows, step, c)
     return tl.load(p.weight + n * s.weight[0] + k.to(tl.int64) * s.weight[1], mask, 0.0)
-
-
-@triton.jit
-def no_scales(p: tl.tuple, s: tl.tuple, rows: tl.tuple, c: tl.constexpr) -> None:
-    """Most formats have no scales that are worth a prefetch."""
 
 
 @triton.jit
@@ -64,7 +57,7 @@ def dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor, c: tl.constexpr) -> tl.tenso
     """
     if x.dtype == tl.uint8:
         return _chain(widen(w, tl.float16), widen(x, tl.float16), acc, c)
-    elif w.dtype != x.dtype or c.loader.per_element > 1:
+    elif w.dtype != x.dtype:
         return settled(_chain(widen(w, x.dtype), x, acc, c))
     else:
         return _chain(w, x, acc, c)

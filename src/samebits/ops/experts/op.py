@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from samebits.cpu import experts as cpu
-from samebits.formats import FormatKey, Parts, Weight, format_of, parts_of
+from samebits.formats import Parts, Weight, format_of, parts_of
 from samebits.operands import FLOATS, HALVES
 from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example, example
@@ -19,7 +19,7 @@ from samebits.ops.checks import (
     restore,
 )
 from samebits.ops.dispatch import Op
-from samebits.ops.experts.launches import ExpertsArgs, Launches, Options, plan_launches
+from samebits.ops.experts.launches import ExpertsArgs, Launches, Options, plan_launches, projections
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, allocate
 from samebits.ops.linear.op import ACTIVATIONS
 from samebits.ops.norm_quantize import DYNAMIC_SCALES
@@ -54,8 +54,7 @@ def experts(
     depend on that row alone. `out` may be `residual` or x.
     """
     first, second = parts_of(gate_up), parts_of(down)
-    operands = (first.data, first.scale, gate_up_bias, second.data, second.scale, down_bias)
-    args = (x, *operands, weights, ids, residual, out)
+    args = (x, *first[1:], gate_up_bias, *second[1:], down_bias, weights, ids, residual, out)
     if x_scale is not None and not isinstance(x_scale, str):
         raise TypeError(f'x_scale is a {type(x_scale).__name__}; it must be None, "token" or "group"')
     options = (first.format, second.format, activation, shared, weigh, x_scale, out_dtype, pdl)
@@ -70,8 +69,7 @@ def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
         plan.launches.run(args, out)
     elif out.numel():
         a, o = ExpertsArgs(*args), Options(*as_python(options))
-        gate_up = cpu.Projection(Parts(o.gate_up_format, a.gate_up, a.gate_up_scale), a.gate_up_bias)
-        down = cpu.Projection(Parts(o.down_format, a.down, a.down_scale), a.down_bias)
+        gate_up, down = (cpu.Projection(*each) for each in projections(a, o))
         settings = (o.activation, o.shared, o.weigh, o.quantize)
         out.copy_(cpu.experts(a.x, gate_up, down, a.weights, a.ids, a.residual, *settings))
     return out
@@ -79,7 +77,7 @@ def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
 
 def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
     plan, a = _plan(describe_example(args), example(options)), ExpertsArgs(*args)
-    return [((a.x.shape[0], a.down.shape[1]), plan.out)]
+    return [((a.x.shape[0], format_of(Options(*options).down_format).rows(a.down)), plan.out)]
 
 
 _OPTIONS = ("gate_up", "down", "activation", "shared", "weigh", "x_scale", "out_dtype", "pdl")
@@ -91,14 +89,13 @@ class _Plan(NamedTuple):
     launches: Launches | None = None
 
 
-def _check_projection(name: str, m: ExpertsArgs, key: FormatKey, shape: list[int | str]) -> list[int]:
-    """Check `gate_up` or `down` with its scales and bias, and return its shape."""
-    data, scale, bias = (getattr(m, name + suffix) for suffix in ("", "_scale", "_bias"))
-    found = format_of(key).check(name, data, scale, m.x, shape)
+def _check_projection(name: str, parts: Parts, bias: Any, x: Meta, shape: list[int | str]) -> list[int]:
+    """Check `gate_up` or `down` with its bias, and return its shape."""
+    found = format_of(parts.format).check(name, parts, x, shape)
     if 0 in found:
         raise ValueError(f"{name} has shape {found}; no size may be 0")
     if bias is not None:
-        need_tensor(f"{name}_bias", bias, FLOATS, found[:2], m.x.device)
+        need_tensor(f"{name}_bias", bias, FLOATS, found[:2], x.device)
     return found
 
 
@@ -110,10 +107,11 @@ def _check(m: ExpertsArgs, o: Options) -> Meta:
     need_choice("x_scale", o.quantize, (None, *DYNAMIC_SCALES))
     need_tensor("x", m.x, HALVES, ["T", "K"])
     (tokens, k), device = m.x.shape, m.x.device
-    count, n, _ = _check_projection("gate_up", m, o.gate_up_format, ["E", "2I", k])
+    gate_up, down = projections(m, o)
+    count, n, _ = _check_projection("gate_up", *gate_up, m.x, ["E", "2I", k])
     if n % 2:
         raise ValueError(f"gate_up has {n} rows an expert; it needs an even number, gate rows then up rows")
-    _, width, _ = _check_projection("down", m, o.down_format, [count, "H", n // 2])
+    _, width, _ = _check_projection("down", *down, m.x, [count, "H", n // 2])
     if o.quantize and not all(format_of(key).takes_fp8_inputs for key in (o.gate_up_format, o.down_format)):
         raise TypeError("x_scale is given, so gate_up and down must each be a samebits.Fp8Weight")
     check_size("shared", o.shared, 0, count - 1)

@@ -25,10 +25,6 @@ class Schedule(NamedTuple):
 
 
 def _tilings(pairs: int, bits: int) -> tuple[Tiling, Tiling]:
-    if bits == 4:
-        # Unpacking MXFP4 takes longer than reading it, so many warps on an SM beat a deep pipeline.
-        height = TILINGS[pairs][0].height
-        return (Tiling("serial", height, pairs, 128, height // 16, 3),) * 2
     gate_up, down = TILINGS[pairs]
     if bits == 8 and pairs == 128:
         # Quantised dots need registers for a second accumulator, or for widened weights.
@@ -41,10 +37,12 @@ def choose(tokens: int, slots: int, experts: int, projections: tuple[Problem, Pr
     bits = min(p.loader.bits for p in projections)
     if tokens <= MIN_COLUMNS:
         gate_up, down = _tilings(MIN_COLUMNS, bits)
+        if tokens <= 8 and all(p.loader.tiled for p in projections):
+            gate_up = gate_up._replace(tokens=8)
         if tokens > 1:
             return Schedule("scan", gate_up, down)
         # `down` knows its experts ahead of the wait. With more stages or fewer, its blocks spread unevenly.
-        return Schedule("own", gate_up, gate_up._replace(prefetch=32), late=bits > 4)
+        return Schedule("own", gate_up, gate_up._replace(prefetch=32), late=True)
     # A job holds twice an expert's average, so that few experts are read twice.
     wanted = next_power_of_2(cdiv(2 * row_class(tokens) * slots, experts))
     largest = 64 if any(p.scale_span or p.loader.paired for p in projections) else 128

@@ -1,6 +1,5 @@
 """From the checked arguments of `linear` to its kernel launches."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,7 +26,7 @@ class Options(NamedTuple):
     temperature: tuple[int, int, float] | None = None  # the fields of `TemperatureOptions`
     out_dtype: torch.dtype | None = None
     pdl: str = "safe"
-    schedule: Schedule | None = None  # the tuner's, in place of the rule's
+    schedule: Any = None  # the tuner's, in place of the rule's
 
 
 class TmaLayout(NamedTuple):
@@ -76,8 +75,10 @@ def flat_strides(m: LinearArgs, p: Problem) -> LinearArgs:
         x=by_row(m.x),
         x_scale=(0, 0) if repeats(m.x_scale) else (*by_row(m.x_scale), 0)[:2],
         norm_weight=m.norm_weight and m.norm_weight.strides,
-        weight=m.weight.strides,
+        weight=None if p.loader.tiled else m.weight.strides,
         weight_scale=(0, 0) if one_scale else scale.strides,
+        weight_side=None,
+        weight_table=None,
         bias=m.bias and m.bias.strides,
         positions=by_row(m.positions),
         residual=by_row(m.residual),
@@ -100,16 +101,20 @@ def problem_of(m: LinearArgs, o: Options, quantize: str | None, x_scaling: str |
     )
 
 
+def is_aligned(meta: Meta, strides: tuple[int, ...]) -> bool:
+    """Whether a matrix's rows are contiguous, and each starts on a multiple of 16 bytes."""
+    outer, inner = strides
+    return inner == 1 and outer > 0 and outer * meta.dtype.itemsize % 16 == 0 and not meta.misalignment
+
+
 def _fits_tma(m: LinearArgs, strides: LinearArgs, p: Problem) -> bool:
     """Whether the copy engine can address x and the weight: aligned, with one contiguous dimension."""
     weight = strides.weight if strides.weight[1] == 1 or p.gated else strides.weight[::-1]
     return (
         p.loader.tma
         and not (p.gated and p.n % 16)
-        and all(
-            inner == 1 and outer > 0 and outer * meta.dtype.itemsize % 16 == 0 and not meta.misalignment
-            for meta, (outer, inner) in ((m.x, strides.x), (m.weight, weight))
-        )
+        and is_aligned(m.x, strides.x)
+        and is_aligned(m.weight, weight)
     )
 
 
@@ -135,26 +140,33 @@ def _tokens_as_rows(p: Problem, schedule: Schedule, target: Target) -> bool:
     return target.arch == 90 and tall and wanted and not crosses
 
 
-def product_fields(p: Problem, o: Options, schedule: Schedule, target: Target) -> dict[str, Any]:
-    """The fields of a `ProductConfig`."""
+def epilogue_fields(p: Problem, o: Options, block_n: int, block_m: int, target: Target) -> dict[str, Any]:
+    """The fields of an `EpilogueConfig`."""
     temperature = TemperatureOptions(*o.temperature or ())
-    stack = 1 if schedule.split in UNSTACKED else p.segments
     return {
         "n": p.n,
-        "k": p.k,
         "columns": p.n // (2 if p.gated else 1),
         "segments": p.segments,
-        "segment": p.segment,
         "loader": p.loader,
         "x_scaling": p.x_scaling,
         "activation": o.activation,
         "temperature_columns": temperature.columns,
         "floor_scale": temperature.floor_scale,
         "attn_scale": float(temperature.attn_scale),
+        "block_n": block_n,
+        "block_m": block_m,
+        "pdl": target.overlaps(o.pdl),
+    }
+
+
+def product_fields(p: Problem, o: Options, schedule: Schedule, target: Target) -> dict[str, Any]:
+    """The fields of a `ProductConfig`."""
+    stack = 1 if schedule.split in UNSTACKED else p.segments
+    return epilogue_fields(p, o, schedule.block_n, schedule.block_m, target) | {
+        "k": p.k,
+        "segment": p.segment,
         "stack": stack,
         "folds": schedule.split == "serial" and p.segments > 1,
-        "block_n": schedule.block_n,
-        "block_m": schedule.block_m,
         "block_k": schedule.block_k,
         "unroll": schedule.unroll,
         "stages": schedule.stages,
@@ -162,12 +174,21 @@ def product_fields(p: Problem, o: Options, schedule: Schedule, target: Target) -
         "tokens_as_rows": _tokens_as_rows(p, schedule, target),
         "lean_sums": stack**2 * schedule.block_n * schedule.block_m > SUMS_A_WARP * schedule.warps,
         "late": schedule.late,
-        "pdl": target.overlaps(o.pdl),
     }
 
 
 def _blocks(c: EpilogueConfig, rows: int) -> int:
     return cdiv(c.n, c.block_n) * cdiv(rows, c.block_m)
+
+
+def plan_fold(
+    m: LinearArgs, strides: LinearArgs, p: Problem, o: Options, target: Target
+) -> tuple[Launch, Meta]:
+    """The launch that adds up spread segments, and the sums that it reads."""
+    config, device = EpilogueConfig(**epilogue_fields(p, o, 128, 4, target)), m.out.device
+    grid, constants = (_blocks(config, p.rows),), (strides, p.rows, config)
+    fold = Launch(fold_kernel, grid, constants, device, target, registers=LATENCY_REGISTERS)
+    return fold, Meta.fresh((p.segments, p.rows, p.n), torch.float32, device)
 
 
 def plan_launches(
@@ -201,9 +222,6 @@ def plan_launches(
     layouts = _tma_layouts(config, p.rows, strides) if tma else None
     if schedule.split == "serial":
         return _ManyRows(launch(many_rows_kernel, config), layouts)
-    shared = {field.name: fields[field.name] for field in dataclasses.fields(EpilogueConfig)}
-    epilogue = dataclasses.replace(EpilogueConfig(**shared), block_n=128, block_m=4)
-    grid, constants = (_blocks(epilogue, p.rows),), (strides, p.rows, epilogue)
-    fold = Launch(fold_kernel, grid, constants, device, target, registers=LATENCY_REGISTERS)
-    sums = Meta.fresh((p.segments, p.rows, p.n), torch.float32, device)
-    return _ManyRows(launch(many_rows_kernel, config, p.segments), layouts, fold, sums)
+    return _ManyRows(
+        launch(many_rows_kernel, config, p.segments), layouts, *plan_fold(m, strides, p, o, target)
+    )

@@ -13,6 +13,8 @@ from samebits.ops.launch import Target, cdiv, next_power_of_2
 
 # The widest N of each class, with the segments that give it a whole number of waves of 64-row blocks.
 SEGMENTS_BY_WIDTH = {1024: 8, 3583: 4, 4224: 2, 7167: 4, 8448: 1, 12800: 2, 1 << 31: 1}
+# Decoding 4-bit weights as fast as they arrive takes more warps, and a segment is what gives a row more.
+FOUR_BIT_SEGMENTS = {4224: 8, 8448: 4, 16384: 2, 1 << 31: 1}
 # Row counts of one class share a tiling, and so a compiled kernel, or two if only some can use TMA.
 ROW_CLASSES = (8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 # Quantised dots give other bits on smaller tiles than these, which Hopper runs by another instruction.
@@ -56,7 +58,9 @@ class Problem(NamedTuple):
     def segments(self) -> int:
         if self.routed:
             return 1
-        return min(SEGMENTS_BY_WIDTH[width_class(self.n)], next_power_of_2(self.k // 256 + 1))
+        by_width = FOUR_BIT_SEGMENTS if self.loader.four_bit else SEGMENTS_BY_WIDTH
+        wanted = next(segments for widest, segments in by_width.items() if self.n <= widest)
+        return min(wanted, next_power_of_2(self.k // 256 + 1))
 
     @property
     def segment(self) -> int:
@@ -68,7 +72,7 @@ class Tiling(NamedTuple):
     split: str
     height: int  # rows of the dot: weight rows, times segments where they are stacked
     tokens: int
-    depth: int  # bytes of a row that one stage takes, at the width of a weight or of FP8 if that is more
+    depth: int  # bytes of a row that one stage takes
     warps: int
     stages: int
     prefetch: int = 0  # KiB of weights that a block asks L2 for ahead of the wait
@@ -100,11 +104,11 @@ def row_class(rows: int) -> int:
 
 def _dot_columns(p: Problem) -> int | None:
     """None where any number gives the same bits."""
-    return p.scale_span or (QUANTIZED_COLUMNS if p.x_bits == 8 else p.loader.dot_columns)
+    return p.scale_span or (QUANTIZED_COLUMNS if p.x_bits == 8 else None)
 
 
 def _stage_columns(t: Tiling, p: Problem) -> int:
-    columns = min(t.depth * 8 // max(p.loader.bits, 8), max(next_power_of_2(p.segment), 32))
+    columns = min(t.depth * 8 // p.loader.bits, max(next_power_of_2(p.segment), 32))
     if (dot := _dot_columns(p)) is None:
         return columns
     return dot if p.loader.paired else min(max(columns, dot), MOST_DOTS * dot)

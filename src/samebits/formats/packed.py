@@ -1,0 +1,173 @@
+"""BF16 weights in about 12 bits each, with no loss.
+
+Nearly all weights of a row lie within 16 binades. Less the row's lowest exponent, then, the top four bits of
+their exponents are zero and need no storing. The runs in which some are not have an entry of 64 bytes in a
+side `table`, which holds those bits for all the run's weights. So any value survives.
+
+A pair's *residual* is its word less the row's base in both halves, modulo 2^32. Three planes hold the low
+bits and sign of residuals j = 0, 1 and 2, and in the gaps those of j = 3. For each 16 runs, a row has two
+side words: its base above a bit for each run that is in the table, and the place of the first such run there.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from samebits.formats import tiled
+from samebits.formats.base import Loader, Parts
+from samebits.formats.tiled import RUN, Tiled, TiledLoader, TiledWeight
+from samebits.kernels import pairs, pdl
+from samebits.kernels.bits import count_bits
+from samebits.kernels.linear.side import side_entry
+from samebits.operands import need_field
+from samebits.ops.checks import Meta
+
+ENTRY_RUNS = tl.constexpr(16)
+# The sign and the 11 low bits of a half, which the planes hold, and the same for a pair.
+KEPT = tl.constexpr(0x87FF)
+KEPT_PAIR = 0x87FF87FF - (1 << 32)
+NIBBLES = 0x000F000F
+# A row's 16 binades end at most this far above its mean exponent, so that an outlier does not lift them.
+HEADROOM = 5
+
+
+class PackedWeight(TiledWeight):
+    """A BF16 matrix [N, K], or those of all experts [E, N, K], as `pack` returns it."""
+
+    def unpack(self) -> torch.Tensor:
+        """Every bit that `pack` was given."""
+        parts = self.parts()
+        stored_as, whole = Packed(*parts.format[1:]), parts.data.new_empty(self.shape, dtype=torch.bfloat16)
+        height = max(tiled.CHUNK // stored_as.k, 1)
+        for index, matrix in enumerate(whole if whole.dim() == 3 else [whole]):
+            for first in range(0, stored_as.n, height):
+                own = parts.expert(index) if whole.dim() == 3 else parts
+                stored_as.dequantize(matrix[first : first + height], first, own)
+        return whole
+
+
+def _bases(bits: torch.Tensor) -> torch.Tensor:
+    """For int16 rows, the bits of the least magnitude that needs no table: [R, 1]."""
+    exponents = (bits >> 7).to(torch.uint8)
+    mean = exponents.sum(1, keepdim=True, dtype=torch.int32) // exponents.count_nonzero(1)[:, None].clamp(
+        min=1
+    )
+    top = torch.minimum(exponents.amax(1, keepdim=True), mean + HEADROOM)
+    return ((top - 15).clamp(0, 239) << 7).int()
+
+
+def _pack_rows(bits: torch.Tensor, k: int, listed: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns the planes, side words and table entries of padded rows. `listed` entries come before theirs."""
+    bases = _bases(bits[:, :k])
+    if k < bits.shape[1]:
+        bits = torch.cat([bits[:, :k], bases.short().expand(-1, bits.shape[1] - k)], 1)
+    residuals = tiled.to_planes(bits.contiguous().view(torch.int32)) - (bases * 0x10001)[:, :, None, None]
+    first, second, third, last = residuals.unbind(2)
+    gaps = [
+        (last & NIBBLES) << 11,
+        (last & NIBBLES << 4) << 7,
+        (last & 0x07000700) << 3 | last >> 1 & 0x40004000,
+    ]
+    planes = torch.stack(
+        [x & KEPT_PAIR | gap for x, gap in zip((first, second, third), gaps, strict=True)], 2
+    )
+
+    rare = ((first | second | third | last) & ~KEPT_PAIR).any(2)
+    tops = (residuals[rare] >> 11 & NIBBLES).unbind(1)
+    table = tops[0] | tops[1] << 4 | tops[2] << 8 | tops[3] << 12
+    marks = F.pad(rare, (0, -rare.shape[1] % ENTRY_RUNS.value)).unflatten(1, (-1, ENTRY_RUNS.value)).int()
+    masks, counts = (marks << torch.arange(ENTRY_RUNS.value, device=marks.device)).sum(2), marks.sum(2)
+    places = counts.flatten().cumsum(0).view_as(counts) - counts + listed
+    return planes, torch.stack([bases << 16 | masks, places], 2).int(), table
+
+
+def pack(weight: torch.Tensor) -> PackedWeight:
+    """A BF16 matrix [N, K] for `linear`, or [E, N, K] for `experts`, in about three quarters of its bytes.
+
+    Results have the bits that `weight` gives. It is not kept, so later changes to it have no effect.
+    """
+    need_field("weight", weight, (torch.bfloat16,), 2, 3)
+    if not weight.numel():
+        raise ValueError(f"weight has shape {list(weight.shape)}; no size may be 0")
+    stored_as = Packed(*weight.shape[-2:])
+    data, side, table = [], [], []
+    for (bits,) in tiled.chunks(tiled.padded(weight.detach().view(torch.int16), stored_as.runs * RUN.value)):
+        planes, words, entries = _pack_rows(bits, stored_as.k, sum(map(len, table)))
+        data.append(tiled.by_unit(planes))
+        side.append(tiled.by_unit(words))
+        table.append(entries)
+    # With some room to spare, the table seldom has to move when new values are packed in its place.
+    table.append(table[0].new_zeros(sum(map(len, table)) // 4 + 16, 16))
+    stacks = [tiled.stacked_like(units, weight) for units in (data, side)]
+    return PackedWeight(Parts(stored_as.key, stacks[0], None, stacks[1], torch.cat(table)))
+
+
+@triton.jit
+def _find_in_table(p: tl.tuple, side: tl.tuple, run: tl.tensor, word: tl.tensor) -> tl.tuple:
+    bit = 1 << (run & ENTRY_RUNS - 1)
+    place = side[1] + count_bits((side[0] & bit - 1).to(tl.uint32))
+    return p.weight_table + place.to(tl.int64) * 16 + word, side[0] & bit != 0
+
+
+@triton.jit
+def _decode(
+    planes: tl.tuple, side: tl.tuple, word: tl.tensor, dtype: tl.constexpr, c: tl.constexpr
+) -> tl.tuple:
+    base, tops = pairs.high_twice(side[0]), planes[3]
+    last = pairs.select(planes[0] >> 11, planes[1] >> 7, 0x000F)
+    last = pairs.select(pairs.select(last, planes[2] >> 3, 0x00FF), planes[2] << 1, 0x07FF)
+    return (
+        pairs.select(planes[0], tops << 11, KEPT) + base,
+        pairs.select(planes[1], tops << 7, KEPT) + base,
+        pairs.select(planes[2], tops << 3, KEPT) + base,
+        pairs.select(last, tops >> 1, KEPT) + base,
+    )
+
+
+@triton.jit
+def _prefetch_table(p: tl.tuple, unit: tl.tensor, row: tl.tensor, chosen: tl.tensor, c: tl.constexpr) -> None:
+    """A row's entries lie side by side. This loads from `side`, so it needs weights that are settled."""
+    first, last = (
+        side_entry(p, unit, row, 0, c),
+        side_entry(p, unit, row, (c.loader.entries - 1) * ENTRY_RUNS, c),
+    )
+    start = tl.load(first + 1, chosen, 0)
+    end = tl.load(last + 1, chosen, 0) + count_bits((tl.load(last, chosen, 0) & 0xFFFF).to(tl.uint32))
+    pdl.prefetch(p.weight_table + start.to(tl.int64) * 16, (end - start) * 16, c)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedLoader(TiledLoader):
+    decode, find_in_table, prefetch_table = _decode, _find_in_table, _prefetch_table
+    bits, entry_runs, has_table = 12, ENTRY_RUNS.value, True
+
+    side_words: int = 2
+
+    def tuning_key(self, x_bits: int) -> str:
+        return "w12x16"
+
+
+@dataclass(frozen=True)
+class Packed(Tiled):
+    name, weight_type, exact_in_halves = "packed", PackedWeight, True
+
+    def input_dtypes(self) -> tuple[torch.dtype, ...]:
+        return (torch.bfloat16,)
+
+    def values(self, planes: torch.Tensor, side: torch.Tensor, parts: Parts) -> torch.Tensor:
+        heads, firsts = side[..., :1], side[..., 1:]
+        marks = heads >> torch.arange(ENTRY_RUNS.value, dtype=torch.int32, device=side.device) & 1
+        rare, places = (x.flatten(1)[:, : self.runs] for x in (marks, firsts + marks.cumsum(2) - marks))
+        tops = parts.table[places * rare] * rare[..., None]
+        first, second, third = planes.unbind(2)
+        last = first >> 11 & NIBBLES | second >> 7 & NIBBLES << 4 | third >> 3 & 0x07000700
+        kept = (first, second, third, last | (third & 0x40004000) << 1)
+        residuals = [x & KEPT_PAIR | (tops >> 4 * j & NIBBLES) << 11 for j, x in enumerate(kept)]
+        words = tiled.from_planes(torch.stack(residuals, 2)) + (heads[:, 0] >> 16) * 0x10001
+        return words.contiguous().view(torch.bfloat16)
+
+    def loader(self, data: Meta, x_dtype: torch.dtype, columns: int, scales_sums: bool) -> Loader:
+        return PackedLoader(entries=-(-self.runs // ENTRY_RUNS.value))

@@ -1,0 +1,183 @@
+"""Packed BF16 and the 4-bit formats: their values, and that every kernel multiplies by just those."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+import samebits as sb
+from samebits import formats
+from samebits.ops.linear import tiled_rule
+from samebits.ops.linear.tiled_rule import FewRows, ManyRows
+from tests.support.asserts import assert_near, assert_same_bits
+from tests.support.backends import forget_plans
+from tests.support.weights import FP8, TILED, random_experts, random_norm, random_weight
+
+F32 = torch.float32
+TYPED = [(form, torch.bfloat16) for form in TILED] + [
+    (form, torch.float16) for form in TILED if form != "packed"
+]
+
+
+def wild(n, k, device):
+    """Ordinary rows, with some outliers, zeros of both signs, subnormals, and rows of other sizes."""
+    weight = torch.randn(n, k, device=device) * 10.0 ** torch.randint(-3, 2, (n, 1), device=device)
+    odd = torch.tensor([0.0, -0.0, 300.0, 1e-39, -1e-12], device=device)
+    weight.view(-1)[torch.randint(n * k, (n * k // 200 + 1,))] = odd[torch.arange(n * k // 200 + 1) % 5]
+    return weight.bfloat16()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 129), (256, 256), (17, 4300), (3, 9, 200)])
+def test_any_bits_survive_packing(device, shape):
+    count = torch.Size(shape).numel()
+    every = (torch.arange(count) * 40503 % 65536).short().view(torch.bfloat16).view(shape).to(device)
+    ordinary = wild(count // shape[-1], shape[-1], device).view(shape)
+    for weight in (every, every.sort(-1).values, ordinary, ordinary * 0, ordinary.mT.contiguous().mT):
+        with mock.patch.object(formats.tiled, "CHUNK", 3000):
+            packed = sb.pack(weight)
+        assert packed.shape == shape
+        assert_same_bits(packed.unpack(), weight)
+
+
+def test_a_packed_weight_takes_three_quarters_of_the_bytes_despite_outliers():
+    weight = torch.randn(256, 4096).bfloat16()
+    weight[:, 77] *= 1000
+    assert formats.stored_bytes(sb.pack(weight)) < 0.77 * weight.nbytes
+
+
+@pytest.mark.parametrize("rows", [1, 9, 40, 200])
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (50, 72), (48, 2200), (272, 640)])
+def test_packing_changes_no_bit_of_linear(device, n, k, rows):
+    x, weight = torch.randn(rows, k, device=device).bfloat16(), wild(n, k, device)
+    bias, residual = torch.randn(n, device=device), torch.randn(rows, n, device=device).bfloat16()
+    positions = torch.arange(rows, device=device) * 5000
+    fusions = [
+        {"out_dtype": F32},
+        {"bias": bias, "residual": residual, "temperature": sb.Temperature(positions, n // 2)},
+        {"norm": random_norm(k, device), "out_scale": 2.0},
+        {"bias": bias, "activation": "swiglu"} if n % 2 == 0 else {},
+    ]
+    for options in fusions:
+        assert_same_bits(
+            sb.linear(x, sb.pack(weight), **options), sb.linear(x, weight, **options), str([*options])
+        )
+
+
+@pytest.mark.parametrize(("form", "dtype"), TYPED)
+def test_the_kernels_read_the_values_that_were_given(device, form, dtype):
+    """Times the identity, each sum is one weight. The first x is unaligned, so its weight is unpacked first."""
+    weight, real = random_weight(form, 42, 160, device, dtype)
+    assert_same_bits(formats.dequantize(weight) + 0.0, real.float() + 0.0)
+    identity = torch.eye(160, 161, device=device).to(dtype)[:, :160]
+    for x in (identity, identity.contiguous(), identity[120:145].contiguous()):
+        assert_near(sb.linear(x, weight, out_dtype=F32), x.double() @ real.T, 1e-7)
+
+
+SCHEDULES = [
+    FewRows(16, 1, 8, 1, 2),
+    FewRows(32, 1, 16, 2, 3, 2, 1),
+    FewRows(64, 2, 32, 1, 2, 1, 4),
+    ManyRows(1, 64, 3),
+    ManyRows(2, 64, 2, True),
+    ManyRows(2, 128, 3),
+    None,
+]
+
+
+@contextlib.contextmanager
+def scheduled(schedule):
+    forget_plans()
+    with mock.patch.object(tiled_rule, "choose", return_value=schedule):
+        yield
+    forget_plans()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("form", TILED)
+def test_schedules_agree(form, gated):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the many-row kernel needs Hopper")
+    n, k = 8592, 1440
+    x, (weight, real) = torch.randn(150, k, device="cuda").bfloat16(), random_weight(form, n, k, "cuda")
+    bias = torch.randn(n, device="cuda")
+    want = x.double() @ real.T + bias
+    want = torch.nn.functional.silu(want[:, : n // 2]) * want[:, n // 2 :] if gated else want
+    options = {"activation": "swiglu" if gated else None, "out_dtype": F32}
+    usual = sb.linear(x, weight, bias, **options)
+    assert_near(usual, want, 1e-4)
+    for schedule in SCHEDULES:
+        with scheduled(schedule):
+            for rows, pdl in ((150, "safe"), (37, "early")):
+                assert_same_bits(
+                    sb.linear(x[:rows], weight, bias, **options, pdl=pdl), usual[:rows], str(schedule)
+                )
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 12, 40, pytest.param(700, marks=pytest.mark.large)])
+@pytest.mark.parametrize("weigh", ["output", "input"])
+def test_packing_changes_no_bit_of_experts(device, tokens, weigh):
+    gate_up, down = wild(6 * 144, 200, device).view(6, 144, 200), wild(6 * 200, 72, device).view(6, 200, 72)
+    x, (weights, ids) = (
+        torch.randn(tokens, 200, device=device).bfloat16() / 50,
+        torch.rand(tokens, 5, device=device).topk(2),
+    )
+    options = {"shared": 1, "weigh": weigh, "residual": x, "out_dtype": F32}
+    options |= {
+        "gate_up_bias": torch.randn(6, 144, device=device),
+        "down_bias": torch.randn(6, 200, device=device),
+    }
+    want = sb.experts(x, gate_up, down, weights, ids, **options)
+    assert_same_bits(sb.experts(x, sb.pack(gate_up), sb.pack(down), weights, ids, **options), want)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("form", ["int4", "nvfp4", "mxfp4"])
+def test_four_bit_experts_are_right_for_any_number_of_tokens(device, form):
+    (gate_up, first), (down, second) = (
+        random_experts(form, 6, n, k, device) for n, k in ((192, 160), (160, 96))
+    )
+    x, (weights, ids) = (
+        torch.randn(400, 160, device=device).bfloat16(),
+        torch.rand(400, 6, device=device).topk(2),
+    )
+    gate, up = (first[ids] @ x.double()[:, None, :, None]).chunk(2, 2)
+    hidden = (torch.nn.functional.silu(gate) * up).bfloat16().double()
+    whole = sb.experts(x, gate_up, down, weights, ids, out_dtype=F32)
+    assert_near(whole, ((second[ids] @ hidden)[..., 0] * weights[..., None]).sum(1), 5e-3)
+    for count in (1, 5, 12, 30):
+        assert_same_bits(
+            sb.experts(x[:count], gate_up, down, weights[:count], ids[:count], out_dtype=F32), whole[:count]
+        )
+
+
+@pytest.mark.parametrize("group_size", [32, 64, 128])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_quantising_to_int4_errs_by_about_half_a_step(device, dtype, group_size):
+    weight = torch.randn(20, 300, device=device).to(dtype)
+    weight[3], weight[4], weight[5, 7] = 0, weight[4].abs(), torch.inf
+    real = formats.dequantize(sb.Int4Weight.quantize(weight, group_size))
+    assert not real[5, :group_size].isfinite().any() and not real[3].any()
+    for got, want in zip(real[6:].split(group_size, 1), weight[6:].float().split(group_size, 1), strict=True):
+        step = (want.amax(1) - want.amin(1)) / 15
+        assert ((got - want).abs().amax(1) <= 0.6 * step).all()
+
+
+def test_bad_weights_are_named():
+    codes, scales = torch.zeros(4, 64, dtype=torch.uint8), torch.ones(4, 1).bfloat16()
+    for make, message in (
+        (lambda: sb.pack(scales.half()), "weight has dtype torch.float16"),
+        (lambda: sb.pack(scales[:0]), "no size may be 0"),
+        (lambda: sb.Int4Weight(codes + 16, scales), "codes holds 16"),
+        (lambda: sb.Int4Weight(codes, scales, codes[:, :1] + 17), "zeros holds 17"),
+        (lambda: sb.Int4Weight(codes, scales, group_size=32), r"scales has shape \[4, 1\].*must be \[4, 2\]"),
+        (lambda: sb.Int4Weight(codes, scales, group_size=16), "group_size is 16"),
+        (lambda: sb.Nvfp4Weight(codes, torch.ones(4, 8)), "scales has dtype"),
+        (lambda: sb.Nvfp4Weight(codes, torch.full((4, 8), -1.0).to(FP8)), "negative number or NaN"),
+        (lambda: sb.Nvfp4Weight(codes, torch.ones(4, 8).to(FP8), torch.ones(4)), r"scale has shape \[4\]"),
+        (lambda: sb.linear(codes.half(), sb.Int4Weight(codes, scales)), "with this Int4Weight it must be"),
+        (lambda: sb.linear(scales, sb.pack(codes.bfloat16())), r"weight has shape \[4, 64\]"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            make()
