@@ -1,7 +1,7 @@
 """int4 weights, with a scale and a zero point for each group of 32, 64 or 128 columns.
 
 A weight is `(code - zero) * scale`, rounded once to the scales' type, as the libraries that write such
-checkpoints dequantise it. A run has a side word for each of its groups: the scale, and above it the zero point.
+checkpoints dequantise it. A run has a side word for each of its groups: the scale, and then the zero point.
 """
 
 from dataclasses import dataclass
@@ -21,11 +21,38 @@ GROUP_SIZES = (32, 64, 128)
 SYMMETRIC_ZERO = 8
 # From here up a type's values are 1 apart, so a code can be put straight into the mantissa.
 OFFSETS = {torch.bfloat16: 128, torch.float16: 1024}
+# The shares of a group's range that `quantize` tries to span. A smaller one has finer steps, but clips.
+SPANS = (1.0, 0.98, 0.96, 0.94, 0.92, 0.9)
 
 
 def _need_codes(name: str, codes: torch.Tensor, most: int) -> None:
     if (found := int(codes.max())) > most:
         raise ValueError(f"{name} holds {found}; it must be from 0 to {most}")
+
+
+def _nearest_codes(steps: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
+    return steps.round().add_(zeros).nan_to_num_().clamp_(0, 15)
+
+
+def _choose_levels(groups: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scale and zero point of each group [R, G, size] that give the least sum of cubed errors.
+
+    Squared errors would favour clipping the largest weights, which costs a model more than it gains.
+    """
+    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
+    spans = torch.tensor(SPANS, dtype=torch.float32, device=groups.device)
+    # A group that is not finite keeps such a scale, and so still makes its results so.
+    scales = ((high - low) * (1 / 15) * spans).to(dtype).clamp(min=torch.finfo(dtype).tiny)
+    zeros = (-low * spans / scales).round_().nan_to_num_().clamp_(0, 15)
+    steps = groups[:, :, None] / scales.float()[..., None]
+    errors = _nearest_codes(steps, zeros[..., None]).sub_(zeros[..., None]).sub_(steps).abs_()
+    errors.mul_(errors * errors)
+    # `sum` has an order that depends on the processor, so it could settle a near tie either way.
+    while errors.shape[3] > 1:
+        errors = torch.add(*errors.chunk(2, 3))
+    step = scales.float() / scales[..., :1]
+    best = (errors[..., 0] * step * step * step).argmin(2, keepdim=True)
+    return scales.gather(2, best), zeros.gather(2, best)
 
 
 class Int4Weight(TiledWeight):
@@ -72,19 +99,18 @@ class Int4Weight(TiledWeight):
 
     @classmethod
     def quantize(cls, weight: torch.Tensor, group_size: int = 128) -> "Int4Weight":
-        """A 16-bit matrix, or a stack of them, rounded to the nearest of 16 levels that span each group."""
+        """A 16-bit matrix, or a stack of them, rounded to 16 levels that span nearly all of each group."""
         need_field("weight", weight, HALVES, 2, 3)
         need_choice("group_size", group_size, GROUP_SIZES)
         k, pieces = weight.shape[-1], []
-        for rows in weight.detach().flatten(0, -2).split(max(tiled.CHUNK // max(k, 1), 1)):
+        # The search has a copy of the chunk for each span. On the CPU, they should all fit in the cache.
+        chunk = 1 << 16 if weight.is_cpu else tiled.CHUNK // len(SPANS)
+        for rows in weight.detach().flatten(0, -2).split(max(chunk // max(k, 1), 1)):
             groups = torch.nn.functional.pad(rows.float(), (0, -k % group_size)).unflatten(
                 1, (-1, group_size)
             )
-            low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-            scales = ((high - low) * (1 / 15)).to(weight.dtype).clamp(min=torch.finfo(weight.dtype).tiny)
-            # A group that is not finite keeps such a scale, and so still makes its results so.
-            zeros = (-low / scales).round_().nan_to_num_().clamp_(0, 15)
-            codes = (groups / scales).round_().add_(zeros).nan_to_num_().clamp_(0, 15).flatten(1)[:, :k]
+            scales, zeros = _choose_levels(groups, weight.dtype)
+            codes = _nearest_codes(groups / scales, zeros).flatten(1)[:, :k]
             pieces.append((codes.to(torch.uint8), scales[..., 0], zeros[..., 0].to(torch.uint8)))
         codes, scales, zeros = (
             torch.cat(x).unflatten(0, weight.shape[:-1]) for x in zip(*pieces, strict=True)
