@@ -107,6 +107,15 @@ def test_a_hook_on_any_module_either_runs_or_is_refused_by_name(family):
     assert "model.embed_tokens" in ran
     assert ("model.layers.0" in ran) == ("lm_head" in ran) == (family != "granitemoe")
 
+@pytest.mark.parametrize("preset", ["W4A16", "NVFP4A16"])
+def test_4_bit_weights_are_refused(preset):
+    library, model = pytest.importorskip("compressed_tensors"), tiny_model()
+    config = library.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    library.quantization.apply_quantization_config(model, config)
+    library.ModelCompressor.from_pretrained_model(model).compress_model(model)
+    with pytest.raises(TypeError, match="quantised"):
+        patch(model)
+
 
 def test_a_plain_module_is_refused():
     with pytest.raises(TypeError, match="model is a Linear"):

@@ -55,6 +55,8 @@ def check_state(name: str, module: nn.Module, hook_fault: str | None) -> None:
         raise RuntimeError(f"{name} is in training mode, which is not implemented; call model.eval()")
     mark = own.get(ATTRIBUTE)
     if own.get("forward") is not (mark and mark.forward):
+        if "quantization_scheme" in own:
+            raise TypeError(f"{name} is quantised by compressed-tensors, which only samebits.LLM implements")
         raise ValueError(
             f"{name} has had its forward replaced, as by a device map with offloading or by hub kernels "
             "(load with use_kernels=False); samebits cannot answer for its bits"
