@@ -57,9 +57,10 @@ def _drafting(speculate: Model, model: "Checkpoint") -> Drafting:
 class LLM:
     """A Hugging Face checkpoint, by Hub id or folder, whose results do not depend on how they are batched.
 
-    `kv_dtype` is "fp8" or "int8", and `quantize` is "fp8" or "fp8-weights". Up to `max_batch` prompts run at
-    once, in a cache of `cache_tokens` tokens that by default is sized from the free memory. On a GPU every
-    kernel is compiled here, and each decode step is one CUDA graph unless `graphs` is off.
+    `kv_dtype` is "fp8" or "int8", and `quantize` is "fp8", "fp8-weights" or "int4-weights". Up to
+    `max_batch` prompts run at once, in a cache of `cache_tokens` tokens that by default is sized from the
+    free memory. On a GPU every kernel is compiled here, and each decode step is one CUDA graph unless
+    `graphs` is off.
 
     `speculate` is "auto", which drafts from the text so far, or a smaller model with the same tokenizer.
     Neither it nor `prefix_cache` changes a result. Every method may be called from any thread.

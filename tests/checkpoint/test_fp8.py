@@ -169,14 +169,12 @@ def test_fp8_values_are_not_read_without_their_config(plain, tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "quant_method is 'gptq'"),
-        ({"quant_method": "awq"}, "quant_method is 'awq'"),
         ({"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'"),
         (fine_grained(fmt="e5m2"), "fmt is 'e5m2'"),
-        (fine_grained(scale_fmt="ue8m0"), "scale_fmt is 'ue8m0'"),
+        (fine_grained(scale_fmt="ue4m3"), "scale_fmt is 'ue4m3'"),
         (fine_grained(weight_block_size=[128, 64]), "with dynamic inputs, is 64"),
         (fine_grained(weight_block_size=[0, 128]), r"weight_block_size is \[0, 128\]"),
-        (compressed(CHANNEL, format="pack-quantized"), "format is 'pack-quantized'"),
+        (compressed(CHANNEL, format="int-quantized"), "format is 'int-quantized'"),
         (compressed({**CHANNEL, "type": "int"}), "weights.type is 'int'"),
         (compressed({**CHANNEL, "num_bits": 4}), "weights.num_bits is 4"),
         (compressed({**CHANNEL, "symmetric": False}), "weights.symmetric is False"),
@@ -187,7 +185,7 @@ def test_fp8_values_are_not_read_without_their_config(plain, tmp_path):
         (compressed(CHANNEL, transform_config={"config_groups": {"u": {}}}), "transform_config is"),
         (compressed(CHANNEL, ignore=[K_PROJ]), f"{K_PROJ}.* must be quantised alike"),
         (compressed(CHANNEL, ignore=["re:("]), "malformed"),
-        (modelopt("NVFP4"), "quant_algo is 'NVFP4'"),
+        (modelopt("MXFP8"), "quant_algo is 'MXFP8'"),
         (modelopt_file("W4A8_AWQ"), "quant_algo is 'W4A8_AWQ'"),
     ],
 )

@@ -40,6 +40,18 @@ def test_transformers_fine_grained(tmp_path):
     assert weights.layers[0].mlp.down.x_scale == "group"
 
 
+@pytest.mark.parametrize("stored_as", [torch.float8_e8m0fnu, torch.float32])
+def test_ue8m0_scales(tmp_path, stored_as):
+    original = read_tensors(save_tiny(tmp_path, num_key_value_heads=4))
+    config = FineGrainedFP8Config(scale_fmt="ue8m0")
+    quantiser = Fp8Quantize(SimpleNamespace(quantization_config=config))
+    with edited_tensors(tmp_path) as tensors:
+        tensors |= quantiser.convert({name: [t] for name, t in original.items() if "_proj" in name})
+        tensors |= {name: t.to(stored_as) for name, t in tensors.items() if name.endswith("_scale_inv")}
+    set_quantization(tmp_path, config.to_dict())
+    assert_rounded_from(load(tmp_path, CPU).weights, original)
+
+
 @pytest.mark.parametrize(
     ("preset", "x_scale"), [("FP8", 0.25), ("FP8_DYNAMIC", "token"), ("FP8_BLOCK", "group")]
 )

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.large
 KEYS = "model.layers.1.self_attn.k_proj.weight"
 
 
-@pytest.mark.parametrize("form", [*MIXTURES, "tied", "biases", "fp8", "mxfp4", *FORMATS])
+@pytest.mark.parametrize("form", [*MIXTURES, "tied", "biases", "fp8", "int4-weights", "mxfp4", *FORMATS])
 def test_every_form_of_checkpoint_updates(tmp_path, form):
     if form in MIXTURES:
         folder = save_mixture(tmp_path, form)
@@ -24,7 +24,7 @@ def test_every_form_of_checkpoint_updates(tmp_path, form):
         folder = save_tiny(
             tmp_path, "qwen2" if form == "biases" else "llama", tie_word_embeddings=form == "tied"
         )
-    quantize = "fp8" if form == "fp8" else None
+    quantize = form if form in ("fp8", "int4-weights") else None
     checkpoint = load(folder, CPU, quantize=quantize)
     before = our_logits(checkpoint)
     update(checkpoint, shuffle_tensors(folder))

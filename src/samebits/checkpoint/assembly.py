@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from samebits.checkpoint.experts import read_experts
+from samebits.checkpoint.experts import read_experts, stored_layout
 from samebits.checkpoint.latent import split_heads
 from samebits.checkpoint.names import (
     AbsorbedSource,
@@ -72,8 +72,8 @@ class Assembly:
         if isinstance(source, RecordSource):
             return source.record(**{field: self.build(part) for field, part in source.fields.items()})
         if isinstance(source, MixtureSource):
-            stored = (layout for layout in source.layouts if layout.first_tensor in self.reader.tensors)
-            return read_experts(self.reader, next(stored, source.layouts[0]), source.spec, self.schemes)
+            layout = stored_layout(source, self.schemes, self.reader.tensors)
+            return read_experts(self.reader, layout, source.spec, self.schemes)
         if isinstance(source, AbsorbedSource):
             return split_heads(self._stored(source.key_value).weight, source.spec, self.reader.dtype)
         if isinstance(source, NormSource):

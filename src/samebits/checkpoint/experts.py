@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from samebits import formats
-from samebits.checkpoint.names import ExpertsSource, FusedSource
+from samebits.checkpoint.names import ExpertsSource, FusedSource, MixtureSource
 from samebits.checkpoint.projections import Reader
 from samebits.checkpoint.scales import fused_scale_name
 from samebits.checkpoint.schemes import MXFP4, Scheme
@@ -15,6 +15,15 @@ from samebits.checkpoint.tensors import Tensors
 from samebits.models.layers.mixture import MixtureSpec, MixtureWeights
 from samebits.models.layers.mlp import MlpWeights
 from samebits.models.spec import Projection
+
+
+def stored_layout(source: MixtureSource, schemes: dict[str, Scheme], tensors: Tensors) -> ExpertsSource:
+    """The layout whose first tensor is there. A quantised module may have no `weight`, but has a scale."""
+    for layout in source.layouts:
+        scheme = schemes.get(module := layout.modules[0])
+        if layout.first_tensor in tensors or (scheme and f"{module}.{scheme.weight_scale}" in tensors):
+            return layout
+    return source.layouts[0]
 
 
 def read_experts(
@@ -54,6 +63,11 @@ def _routed_scheme(source: ExpertsSource, schemes: dict[str, Scheme], tensors: T
         return scheme
     # Most writers quantise only linear modules, and pass over fused experts without exempting them.
     passed_over = fused.name in tensors and fused_scale_name(fused, scheme) not in tensors
+    if scheme.packing and not passed_over:
+        raise ValueError(
+            f"{scheme.number_format} experts that are fused, as in {fused.name}, are not implemented; each "
+            "expert must have modules of its own"
+        )
     return None if passed_over else scheme
 
 

@@ -17,7 +17,7 @@ from samebits.checkpoint.files import CONFIG, MODELOPT_CONFIG, Files
 from samebits.checkpoint.generation import read_sampling_defaults
 from samebits.checkpoint.names import Names
 from samebits.checkpoint.projections import QUANTIZE_MODES, Reader
-from samebits.checkpoint.schemes import MXFP4, Scheme, read_schemes
+from samebits.checkpoint.schemes import Scheme, read_schemes, stored_schemes
 from samebits.checkpoint.tensors import GivenTensors, RandomTensors, StoredTensors
 from samebits.checkpoint.text import read_stop_tokens, read_tokenizer
 from samebits.models.spec import Spec, Weights
@@ -72,8 +72,8 @@ def load(
 ) -> Checkpoint:
     """The model in a folder or at a Hub id. Its config is checked before any weights are downloaded.
 
-    `dtype` defaults to the checkpoint's if that is 16-bit, else to bfloat16. `quantize` is "fp8" or
-    "fp8-weights". Progress is shown only on a terminal.
+    `dtype` defaults to the checkpoint's if that is 16-bit, else to bfloat16. `quantize` is "fp8",
+    "fp8-weights" or "int4-weights". Progress is shown only on a terminal.
     """
     dtype = _checked_dtype(dtype, quantize)
     progress = progress and sys.stderr.isatty()
@@ -88,6 +88,7 @@ def load(
     ) as bar:
         task = bar.add_task("Loading weights", total=1)
         tensors = StoredTensors(shards, lambda share: bar.update(task, completed=share))
+        schemes = stored_schemes(names, schemes, tensors)
         dtype = dtype or _half(config, tensors.peek(f"{embedding_module(names, tensors)}.weight").dtype)
         weights = Assembly(names, schemes, Reader(tensors, device, dtype, quantize)).weights()
     check_leftovers(names, tensors)
@@ -126,7 +127,7 @@ def _read_config(
     names = read_names(config)
     schemes = read_schemes(names, config, modelopt_config)
     if schemes and quantize:
-        stored_as = "MXFP4" if MXFP4 in schemes.values() else "FP8"
+        stored_as = " and ".join(sorted({scheme.number_format for scheme in schemes.values()}))
         raise ValueError(
             f"quantize is {quantize!r}, but the checkpoint is already {stored_as}; leave it unset"
         )

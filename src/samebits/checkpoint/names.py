@@ -17,11 +17,11 @@ from samebits.models.spec import Layer, Spec
 
 MLP = ("gate_proj", "up_proj", "down_proj")
 FUSED = ("experts.gate_up_proj", "experts.down_proj")
-# Tensors that are accepted and not read. RoPE tables follow from the config, and neither the cache nor the
-# experts' inputs take a calibrated scale.
+# Tensors that are accepted and not read. RoPE tables follow from the config, as do the shapes of packed
+# weights. The cache, the experts' inputs and the inputs of NVFP4 weights take no calibrated scale.
 _UNUSED = re.compile(
     r"\.(rotary_emb\.inv_freq|self_attn\.(k|v|kv)_scale|k_proj\.k_scale|v_proj\.v_scale"
-    r"|((shared_)?experts?|(in|out)put_linear)\..*(input|activation)_scale)$"
+    r"|weight_shape|input_global_scale|((shared_)?experts?|(in|out)put_linear)\..*(input|activation)_scale)$"
 )
 
 

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 import torch
 
+from samebits.checkpoint.four_bit import read_four_bit
 from samebits.checkpoint.names import FusedSource, ProjectionSource, VectorSource
 from samebits.checkpoint.scales import fused_scales, scaled_projection
 from samebits.checkpoint.schemes import MXFP4, Scheme
 from samebits.checkpoint.tensors import Tensors
-from samebits.formats import Fp8Weight, Mxfp4Weight, Weight
+from samebits.formats import Fp8Weight, Int4Weight, Mxfp4Weight, Weight
 from samebits.models.spec import Projection
 from samebits.operands import FP8
 from samebits.ops.quantize import quantize
 
 # Each way to quantise at load, and the `x_scale` that it gives a projection.
-QUANTIZE_MODES = {"fp8": "token", "fp8-weights": None}
+QUANTIZE_MODES = {"fp8": "token", "fp8-weights": None, "int4-weights": None}
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Reader:
     def projection(self, source: ProjectionSource, scheme: Scheme | None) -> Projection:
         """The projection as it is stored."""
         bias = self.stack(source.parts, "bias", self.dtype) if source.bias else None
+        if scheme and scheme.packing:
+            return Projection(read_four_bit(source, scheme, self.tensors, self.device, self.dtype), bias)
         data = self.stack(source.parts, "weight", FP8 if scheme else self.dtype, source.columns)
         return (
             scaled_projection(data, bias, source, scheme, self.tensors) if scheme else Projection(data, bias)
@@ -48,7 +51,11 @@ class Reader:
         """The projection as `quantize` asks for it."""
         if self.quantize is None or not isinstance(stored.weight, torch.Tensor):
             return stored
-        weight = Fp8Weight(*quantize(stored.weight, "token"))
+        weight: Weight
+        if self.quantize == "int4-weights":
+            weight = Int4Weight.quantize(stored.weight)
+        else:
+            weight = Fp8Weight(*quantize(stored.weight, "token"))
         return Projection(weight, stored.bias, QUANTIZE_MODES[self.quantize])
 
     def unfused(self, source: FusedSource, scheme: Scheme | None) -> Iterator[Projection]:

@@ -13,10 +13,10 @@ from samebits.models.spec import Projection
 from samebits.ops.launch import cdiv
 
 
-def _take(tensors: Tensors, name: str, *shape: int, of_inputs: bool = False) -> torch.Tensor:
+def take_scale(tensors: Tensors, name: str, *shape: int, divides: bool = False) -> torch.Tensor:
     scale = tensors.take(name, shape, torch.float32).float()
-    # A block of zeros may have a scale of 0, but inputs are divided by theirs.
-    in_range = scale > 0 if of_inputs else scale >= 0
+    # A block of zeros may have a scale of 0, but a scale that something is divided by may not be 0.
+    in_range = scale > 0 if divides else scale >= 0
     if not (in_range & scale.isfinite()).all():
         raise ValueError(f"tensor {name} has a scale that is not a positive finite number")
     return scale
@@ -48,13 +48,15 @@ def scaled_projection(
     block, grids = _stacked_block(scheme, list(source.parts.values())), []
     for module, rows in source.parts.items():
         tall, wide = _stored_block(scheme, rows, source.columns)
-        grid = _take(tensors, f"{module}.{scheme.weight_scale}", cdiv(rows, tall), cdiv(source.columns, wide))
+        grid = take_scale(
+            tensors, f"{module}.{scheme.weight_scale}", cdiv(rows, tall), cdiv(source.columns, wide)
+        )
         grids.append(_lowered(grid, tall, rows, block))
     weight = Fp8Weight(data, torch.cat(grids).to(data.device), block)
     if scheme.inputs != "static":
         return Projection(weight, bias, scheme.inputs)
     # The parts read one input, and the largest scale clips none of what they were calibrated on.
-    scales = [_take(tensors, f"{module}.{scheme.input_scale}", of_inputs=True) for module in source.parts]
+    scales = [take_scale(tensors, f"{module}.{scheme.input_scale}", divides=True) for module in source.parts]
     return Projection(weight, bias, torch.stack(scales).max().to(data.device))
 
 
@@ -71,12 +73,12 @@ def fused_scales(
     name, rows = fused_scale_name(source, scheme), sum(source.parts)
     if scheme.weights == "tensor" and scheme.weight_scale != FINE_GRAINED_SCALE:
         # The fine-grained format has a scale for each part of each expert, and the others one for all.
-        return _take(tensors, name).expand(source.experts, rows, 1), None
+        return take_scale(tensors, name).expand(source.experts, rows, 1), None
     tall, wide = _stored_block(scheme, source.parts[0], source.columns)
     shape = cdiv(rows, tall), cdiv(source.columns, wide)
     if source.transposed:
-        grids = _take(tensors, name, source.experts, *reversed(shape)).mT
+        grids = take_scale(tensors, name, source.experts, *reversed(shape)).mT
     else:
-        grids = _take(tensors, name, source.experts, *shape)
+        grids = take_scale(tensors, name, source.experts, *shape)
     block = _stacked_block(scheme, [1] * rows if source.interleaved else source.parts)
     return _lowered(grids, tall, rows, block), block

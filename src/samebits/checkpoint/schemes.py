@@ -9,7 +9,9 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from samebits.checkpoint.names import Names
 from samebits.checkpoint.options import need_option
+from samebits.checkpoint.tensors import Tensors
 from samebits.cpu.quantize import GROUP
+from samebits.formats import int4, nvfp4
 
 BLOCK_COLUMNS = (32, 64, 128)
 FINE_GRAINED_SCALE = "weight_scale_inv"
@@ -20,9 +22,13 @@ class Scheme(NamedTuple):
     inputs: str | None  # "static", "token" or "group"; None leaves them 16-bit
     weight_scale: str = "weight_scale"  # the names of the scales within a module
     input_scale: str = "input_scale"
+    number_format: str = "FP8"
+    packing: str | None = None  # the layout of int4 or NVFP4 tensors, which `four_bit` reads
+    symmetric: bool = False  # int4 with no stored zero points
 
 
-MXFP4 = Scheme("mxfp4", None)  # the one scheme that is not FP8
+MXFP4 = Scheme("mxfp4", None, number_format="MXFP4")
+_NVFP4 = Scheme((1, nvfp4.BLOCK), None, number_format="NVFP4")
 
 # A module's scheme, or None if it is not quantised.
 Lookup = Callable[[str], Scheme | None]
@@ -37,7 +43,7 @@ def _block(name: str, shape: list[int]) -> tuple[int, int]:
 
 def _fine_grained(config: dict[str, Any]) -> Lookup:
     need_option("fmt", config.get("fmt"), ("e4m3", None))
-    need_option("scale_fmt", config.get("scale_fmt"), ("float", None))
+    need_option("scale_fmt", config.get("scale_fmt"), ("float", "ue8m0", None))
     need_option("modules_to_convert", config.get("modules_to_convert") or None, [None])
     inputs, size = config.get("activation_scheme", "dynamic"), config.get("weight_block_size", [128, 128])
     need_option("activation_scheme", inputs, ("dynamic", "static"))
@@ -51,13 +57,29 @@ def _fine_grained(config: dict[str, Any]) -> Lookup:
     return lambda module: scheme if should_convert_module(module, skipped) else None
 
 
-def _strategy(name: str, arguments: dict[str, Any]) -> str:
-    """The strategy of a compressed-tensors `weights` or `input_activations` entry, which must be FP8."""
-    need_option(f"{name}.type", arguments.get("type", "int"), ["float"])
-    need_option(f"{name}.num_bits", arguments.get("num_bits", 8), [8])
-    need_option(f"{name}.symmetric", arguments.get("symmetric", True), [True])
-    for option in ("actorder", "sub_block_structure"):
-        need_option(f"{name}.{option}", arguments.get(option) or None, [None])
+def _int4(packing: str, weight_scale: str, size: Any, symmetric: bool = False) -> Scheme:
+    """In every format, a group size of -1 means a whole row."""
+    least = min(int4.GROUP_SIZES)
+    if not isinstance(size, int) or (size != -1 and (size < least or size % least)):
+        raise ValueError(
+            f"the config's group_size is {size!r}, which is not implemented; it must be a multiple of "
+            f"{least}, or -1"
+        )
+    weights = "row" if size == -1 else (1, size)
+    return Scheme(weights, None, weight_scale, number_format="int4", packing=packing, symmetric=symmetric)
+
+
+def _strategy(name: str, arguments: dict[str, Any], kind: str = "float", bits: int = 8) -> str:
+    """The strategy of a compressed-tensors `weights` or `input_activations` entry, by default of FP8."""
+    need_option(f"{name}.type", arguments.get("type", "int"), [kind])
+    need_option(f"{name}.num_bits", arguments.get("num_bits", 8), [bits])
+    if kind == "float":
+        need_option(f"{name}.symmetric", arguments.get("symmetric", True), [True])
+    if name == "weights":
+        need_option("weights.dynamic", arguments.get("dynamic", False), [False])
+    # These two orders change only the calibration. The others scatter a group's columns.
+    need_option(f"{name}.actorder", arguments.get("actorder") or None, ("weight", "static", None))
+    need_option(f"{name}.sub_block_structure", arguments.get("sub_block_structure") or None, [None])
     size = arguments.get("group_size")
     return arguments.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
 
@@ -65,7 +87,6 @@ def _strategy(name: str, arguments: dict[str, Any]) -> str:
 def _group_weights(arguments: dict[str, Any]) -> str | tuple[int, int]:
     strategy = _strategy("weights", arguments)
     need_option("weights.strategy", strategy, ("tensor", "channel", "group", "block"))
-    need_option("weights.dynamic", arguments.get("dynamic", False), [False])
     if strategy == "block":
         return _block("weights.block_structure", arguments["block_structure"])
     if strategy == "group":
@@ -87,6 +108,35 @@ def _group_inputs(arguments: dict[str, Any] | None) -> str | None:
     return strategy
 
 
+def _fp8_group(weights: dict[str, Any], inputs: dict[str, Any] | None) -> Scheme:
+    return Scheme(_group_weights(weights), _group_inputs(inputs))
+
+
+def _int4_group(weights: dict[str, Any], inputs: dict[str, Any] | None) -> Scheme:
+    strategy = _strategy("weights", weights, "int", 4)
+    need_option("weights.strategy", strategy, ("group", "channel"))
+    need_option("input_activations, with int4 weights,", inputs, [None])
+    size = weights["group_size"] if strategy == "group" else -1
+    return _int4("pack-quantized", "weight_scale", size, weights.get("symmetric", True))
+
+
+def _nvfp4_group(weights: dict[str, Any], inputs: dict[str, Any] | None) -> Scheme:
+    """Inputs stay 16-bit, even if the checkpoint was calibrated for NVFP4 inputs."""
+    need_option("weights.strategy", _strategy("weights", weights, "float", 4), ["tensor_group"])
+    need_option("weights.group_size", weights.get("group_size"), [nvfp4.BLOCK])
+    if inputs is not None:
+        _strategy("input_activations", inputs, "float", 4)
+    return _NVFP4._replace(packing="nvfp4-pack-quantized")
+
+
+_GROUP_FORMATS: dict[Any, Callable[..., Scheme]] = {
+    "float-quantized": _fp8_group,
+    "naive-quantized": _fp8_group,
+    "pack-quantized": _int4_group,
+    "nvfp4-pack-quantized": _nvfp4_group,
+}
+
+
 def _matches(module: str, target: str) -> bool:
     if target.startswith("re:"):
         return re.match(target.removeprefix("re:"), module) is not None
@@ -100,9 +150,13 @@ def _compressed_tensors(config: dict[str, Any]) -> Lookup:
     schemes: dict[str, Scheme] = {}
     for group in (config.get("config_groups") or {}).values():
         stored_as = group.get("format") or config.get("format")
-        need_option("quantisation format", stored_as, ("float-quantized", "naive-quantized"))
+        need_option("quantisation format", stored_as, _GROUP_FORMATS)
         need_option("output_activations", group.get("output_activations"), [None])
-        scheme = Scheme(_group_weights(group["weights"]), _group_inputs(group.get("input_activations")))
+        if "Embedding" in group["targets"]:
+            raise ValueError(
+                "the config's targets hold 'Embedding'; a quantised embedding is not implemented"
+            )
+        scheme = _GROUP_FORMATS[stored_as](group["weights"], group.get("input_activations"))
         schemes |= dict.fromkeys(group["targets"], scheme)
     # A module's own name outranks a regular expression, and that outranks its class.
     targets = sorted(schemes, key=lambda target: (target == "Linear", target.startswith("re:"), target))
@@ -119,6 +173,8 @@ _MODELOPT = {
     "FP8": Scheme("tensor", "static"),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("row", "token"),
     "FP8_PB_WO": Scheme((128, 128), None),
+    "NVFP4": _NVFP4._replace(packing="modelopt-nvfp4"),
+    "W4A16_NVFP4": _NVFP4._replace(packing="modelopt-nvfp4"),
     None: None,  # only the cache was calibrated
 }
 
@@ -127,8 +183,9 @@ def _modelopt(config: dict[str, Any]) -> Lookup:
     config = config.get("quantization", config)
     need_option("quant_algo", config["quant_algo"], _MODELOPT)
     scheme = _MODELOPT[config["quant_algo"]]
-    if config["quant_algo"] == "FP8_PB_WO":
-        need_option("group_size", config.get("group_size"), (128, None))
+    if scheme and isinstance(scheme.weights, tuple):
+        need_option("group_size", config.get("group_size"), (scheme.weights[1], None))
+    need_option("pre_quant_scale", config.get("pre_quant_scale") or None, [None])
     skipped = config.get("exclude_modules") or config.get("ignore") or ()
     return lambda module: None if any(fnmatchcase(module, pattern) for pattern in skipped) else scheme
 
@@ -141,7 +198,60 @@ def _mxfp4(config: dict[str, Any]) -> Lookup:
     )
 
 
-_FORMATS = {"fp8": _fine_grained, "compressed-tensors": _compressed_tensors, "modelopt": _modelopt}
+def _need_plain_int4(config: dict[str, Any]) -> None:
+    """What GPTQ and AWQ configs have in common."""
+    need_option("bits", config["bits"], [4])
+    need_option("pack_dtype", config.get("pack_dtype"), ("int32", None))
+    for option in ("is_marlin_format", "adapter", "rotation", "activation"):
+        need_option(option, config.get(option) or None, [None])
+
+
+def _gptq_scheme(config: dict[str, Any]) -> Scheme:
+    _need_plain_int4(config)
+    field = "checkpoint_format" if config.get("checkpoint_format") else "format"
+    packing, size = config.get(field) or "gptq", config.get("group_size", 128)
+    need_option(field, packing, ("gptq", "gptq_v2"))
+    # Reordering leaves a group's columns adjacent if the groups were fixed first, or if a row is one group.
+    if size != -1 and not config.get("static_groups"):
+        need_option("desc_act", config.get("desc_act") or False, [False])
+    return _int4(packing, "scales", size)
+
+
+def _gptq(config: dict[str, Any]) -> Lookup:
+    """`dynamic` maps regular expressions to other options. One that starts with "-:" exempts its modules."""
+    rules = config.get("dynamic") or {}
+    skipped = [rule.removeprefix("-:") for rule in rules if rule.startswith("-:")]
+    changes = {
+        rule.removeprefix("+:"): options for rule, options in rules.items() if not rule.startswith("-:")
+    }
+
+    def lookup(module: str) -> Scheme | None:
+        plain_head = module.endswith("lm_head") and not config.get("lm_head")
+        if plain_head or any(re.match(rule, module) for rule in skipped):
+            return None
+        return _gptq_scheme(config | next((changes[rule] for rule in changes if re.match(rule, module)), {}))
+
+    return lookup
+
+
+def _awq(config: dict[str, Any]) -> Lookup:
+    _need_plain_int4(config)
+    need_option("version", (config.get("version") or config.get("format") or "gemm").lower(), ["gemm"])
+    need_option("zero_point", config.get("zero_point", True), [True])
+    if config.get("backend") == "llm-awq":
+        raise ValueError("the config's backend is 'llm-awq', whose packing is not implemented")
+    scheme = _int4("awq", "scales", config.get("group_size", 128))
+    skipped = config.get("modules_to_not_convert")
+    return lambda module: scheme if should_convert_module(module, skipped) else None
+
+
+_FORMATS = {
+    "fp8": _fine_grained,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+    "gptq": _gptq,
+    "awq": _awq,
+}
 
 
 def _lookup(config: dict[str, Any], modelopt_config: dict[str, Any]) -> Lookup:
@@ -155,16 +265,31 @@ def _lookup(config: dict[str, Any], modelopt_config: dict[str, Any]) -> Lookup:
     return formats[quantization["quant_method"]](quantization)
 
 
+def _by_module(names: Names, lookup: Lookup) -> dict[str, Scheme]:
+    schemes: dict[str, Scheme] = {}
+    for modules in names.quantised_alike():
+        found = {module: lookup(module) for module in modules}
+        if len(set(found.values())) > 1:
+            raise ValueError(f"{', '.join(found)} run as one, so they must be quantised alike")
+        schemes |= {module: scheme for module, scheme in found.items() if scheme}
+    return schemes
+
+
 def read_schemes(names: Names, config: dict[str, Any], modelopt_config: dict[str, Any]) -> dict[str, Scheme]:
     """The scheme of each quantised module, from a config.json and an hf_quant_config.json."""
-    schemes: dict[str, Scheme] = {}
     try:
-        lookup = _lookup(config, modelopt_config)
-        for modules in names.quantised_alike():
-            found = {module: lookup(module) for module in modules}
-            if len(set(found.values())) > 1:
-                raise ValueError(f"{', '.join(found)} run as one, so they must be quantised alike")
-            schemes |= {module: scheme for module, scheme in found.items() if scheme}
+        return _by_module(names, _lookup(config, modelopt_config))
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise ValueError(f"the quantisation config is malformed: {error!r}") from error
-    return schemes
+
+
+def stored_schemes(names: Names, schemes: dict[str, Scheme], tensors: Tensors) -> dict[str, Scheme]:
+    """Writers of int4 and NVFP4 leave some modules in 16 bits that their config does not exempt."""
+
+    def lookup(module: str) -> Scheme | None:
+        scheme = schemes.get(module)
+        if scheme and scheme.packing and f"{module}.weight" in tensors:
+            return scheme if f"{module}.{scheme.weight_scale}" in tensors else None
+        return scheme
+
+    return _by_module(names, lookup)

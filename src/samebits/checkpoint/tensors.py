@@ -20,6 +20,8 @@ class Tensors(Protocol):
 
 
 def _fitted(name: str, tensor: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype == torch.float8_e8m0fnu and dtype == torch.float32:
+        tensor = tensor.float()  # `ue8m0` scales are powers of two, which float32 holds exactly.
     allowed = FLOATS if dtype in FLOATS else (dtype,)
     if tensor.dtype not in allowed:
         needed = " or ".join(map(str, allowed))
@@ -89,6 +91,7 @@ class RandomTensors:
     # A stored FP8 weight has unit variance, so its scale stands in for 1 / sqrt(K).
     SCALE = 2.0**-6
     E2M1_RMS = 2.93  # of MXFP4 values with random bits
+    INT4_RMS = 4.64  # of random int4 codes, less 8
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(0)
@@ -101,10 +104,13 @@ class RandomTensors:
             shape, dtype=torch.bfloat16 if dtype == FP8 else dtype, device=self._generator.device
         )
         if dtype == torch.float32:
-            return tensor.fill_(self.SCALE)
-        if name.endswith("_blocks"):
-            return tensor.random_(generator=self._generator)
+            return tensor.fill_(1 / self.SCALE if name.endswith("_global_scale") else self.SCALE)
         if name.endswith("_scales"):
             return tensor.fill_(127 - round(math.log2(self.E2M1_RMS * (32 * shape[-1]) ** 0.5)))
+        if name.endswith((".scales", ".weight_scale")):
+            return tensor.fill_(1 / self.E2M1_RMS if dtype == FP8 else self.SCALE / self.INT4_RMS)
+        if not dtype.is_floating_point:
+            tensor.view(torch.uint8).random_(generator=self._generator)
+            return tensor
         mean = 1.0 if name.endswith("norm.weight") else 0.0
         return tensor.normal_(mean, 1.0 if dtype == FP8 else shape[-1] ** -0.5, generator=self._generator)

@@ -20,6 +20,7 @@ from samebits.checkpoint.names import (
 )
 from samebits.checkpoint.projections import Reader
 from samebits.checkpoint.tensors import GivenTensors
+from samebits.formats.tiled import TiledWeight
 from samebits.models.spec import Weights
 
 Named = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
@@ -133,6 +134,8 @@ def _modules(source: Source) -> list[str]:
 def _leaves(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
+    elif isinstance(value, TiledWeight):
+        yield from _leaves(value.parts())
     elif dataclasses.is_dataclass(value):
         yield from _leaves(vars(value))
     elif isinstance(value, dict | tuple):

@@ -19,7 +19,7 @@ def _engine(text: str) -> Any:
 
 
 Quantize = Annotated[
-    Literal["fp8", "fp8-weights"] | None, _engine("Quantise a 16-bit checkpoint as it loads.")
+    Literal["fp8", "fp8-weights", "int4-weights"] | None, _engine("Quantise a 16-bit checkpoint as it loads.")
 ]
 
 
