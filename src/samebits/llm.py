@@ -3,7 +3,8 @@
 import os
 import queue
 import secrets
-from collections.abc import Collection, Generator, Hashable, Sequence
+import threading
+from collections.abc import Collection, Generator, Hashable, MutableSet, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import torch
@@ -31,19 +32,38 @@ if TYPE_CHECKING:
 Model: TypeAlias = "str | os.PathLike[str] | Checkpoint"
 Params = SamplingParams | Sequence[SamplingParams] | None
 PROGRESS_SECONDS = 0.1
+# No LLM may start on a checkpoint while another is packing it.
+_JOINING = threading.Lock()
 
 
 def _same_tokens(first: Any, second: Any) -> bool:
     return first is not None and second is not None and first.get_vocab() == second.get_vocab()
 
 
-def _drafting(speculate: Model, model: "Checkpoint") -> Drafting:
+def _join(llm: "LLM", model: "Checkpoint", pack: bool) -> None:
+    """Weights that another LLM runs on stay as they are, since its CUDA graphs hold their addresses."""
+    from samebits.checkpoint import packing
+
+    with _JOINING:
+        if not pack and packing.packed_matrices(model.weights):
+            raise ValueError("pack is False, but the checkpoint is already packed; load it with pack=False")
+        if pack and not model.state.users:
+            packing.pack_weights(model.weights)
+        model.state.users.add(llm)
+        llm._joined.append(model.state.users)
+
+
+def _drafting(llm: "LLM", speculate: Model, model: "Checkpoint", pack: bool) -> Drafting:
     from samebits import checkpoint
 
     device = model.weights.embedding.device
     if speculate == "auto":
         return Drafting.by_lookup(model.spec, device)
-    draft = speculate if isinstance(speculate, checkpoint.Checkpoint) else checkpoint.load(speculate, device)
+    draft = (
+        speculate
+        if isinstance(speculate, checkpoint.Checkpoint)
+        else checkpoint.load(speculate, device, pack=pack)
+    )
     if draft.weights.embedding.device != device:
         raise ValueError(f"speculate is a model on {draft.weights.embedding.device}; it must be on {device}")
     if draft.spec.vocabulary != model.spec.vocabulary and not _same_tokens(draft.tokenizer, model.tokenizer):
@@ -51,6 +71,7 @@ def _drafting(speculate: Model, model: "Checkpoint") -> Drafting:
             f"speculate is a model with a vocabulary of {draft.spec.vocabulary}; it must be "
             f"{model.spec.vocabulary}, or both models must have the same tokenizer"
         )
+    _join(llm, draft, pack)
     return Drafting.by_model(model.spec, draft.spec, draft.weights)
 
 
@@ -63,7 +84,8 @@ class LLM:
     `graphs` is off.
 
     `speculate` is "auto", which drafts from the text so far, or a smaller model with the same tokenizer.
-    Neither it nor `prefix_cache` changes a result. Every method may be called from any thread.
+    `pack` keeps BF16 weights in about 12 bits each wherever that is faster. None of `speculate`, `pack` and
+    `prefix_cache` changes a result. Every method may be called from any thread.
 
     `date` is the day that chat templates are told: "YYYY-MM-DD", "today", or by default a fixed day.
     """
@@ -80,6 +102,7 @@ class LLM:
         max_batch: int = 256,
         cache_tokens: int | None = None,
         graphs: bool = True,
+        pack: bool = True,
         prefix_cache: bool = True,
         revision: str | None = None,
         date: str | None = None,
@@ -92,6 +115,7 @@ class LLM:
             cache_tokens = check_size("cache_tokens", cache_tokens)
         need_choice("kv_dtype", kv_dtype, (None, *KV_DTYPES))
         graphs, prefix_cache = check_flag("graphs", graphs), check_flag("prefix_cache", prefix_cache)
+        pack = check_flag("pack", pack)
         check_date(date)
         if speculate is not False and not isinstance(speculate, str | os.PathLike | checkpoint.Checkpoint):
             raise ValueError(f'speculate is {speculate!r}; it must be False, "auto" or a draft model')
@@ -105,16 +129,17 @@ class LLM:
         # This refuses a device that the kernels cannot use, before any weights load.
         self.fingerprint = fingerprint(self.device)
         if not isinstance(model, checkpoint.Checkpoint):
-            model = checkpoint.load(model, self.device, dtype, quantize, revision=revision)
+            model = checkpoint.load(model, self.device, dtype, quantize, revision=revision, pack=pack)
         if model.state.refusal:
             raise RuntimeError(model.state.refusal)
-        model.state.users.add(self)
+        self._joined: list[MutableSet[Any]] = []  # the users of each checkpoint that it runs on
+        _join(self, model, pack)
         self.tokenizer: Any = model.tokenizer
         self.spec, self._checkpoint, self._prefix_cache = model.spec, model, prefix_cache
         self.sampling_defaults = dict(model.sampling_defaults)
         self._state, self._stop_tokens = model.state, model.stop_tokens
         stored = KV_DTYPES[kv_dtype] if kv_dtype else model.weights.embedding.dtype
-        drafting = None if speculate is False else _drafting(speculate, model)
+        drafting = None if speculate is False else _drafting(self, speculate, model, pack)
         self.engine = Engine(model.spec, model.weights, max_batch, cache_tokens, graphs, stored, drafting)
         self._encoder = PromptEncoder(
             self.tokenizer, self.spec.vocabulary, self.context, model.stop_tokens, date
@@ -269,6 +294,7 @@ class LLM:
         Requests made before end on the old weights. If a name, shape or dtype is wrong, nothing is changed.
         """
         from samebits import checkpoint
+        from samebits.checkpoint.packing import table_addresses
 
         given = checkpoint.by_name(named_tensors)
 
@@ -276,10 +302,13 @@ class LLM:
             if len(self._state.users) > 1:
                 raise RuntimeError("another LLM runs on these weights; close it before updating them")
             self.engine.scheduler.pool.forget()
+            captured = table_addresses(self._checkpoint.weights)
             try:
                 checkpoint.update(self._checkpoint, given)
             finally:
                 self.engine.loop.refusal = self._state.refusal
+                if table_addresses(self._checkpoint.weights) != captured:
+                    self.engine.recapture()
 
         self.engine.call(update)
 
@@ -298,7 +327,8 @@ class LLM:
         """Cancel every request, and free the weights and the cache. Later requests are refused."""
 
         def drop_checkpoint() -> None:
-            self._state.users.discard(self)
+            for users in self._joined:
+                users.discard(self)
             del self._checkpoint
 
         self.engine.close(drop_checkpoint)

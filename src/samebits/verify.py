@@ -2,17 +2,21 @@
 
 import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from samebits.engine.request import Completion
+from samebits.formats import pack
 from samebits.llm import LLM, Model
 from samebits.models.cache import PAGE_SIZE
 from samebits.numerics import fingerprint
+from samebits.ops.experts.op import experts
 from samebits.ops.launch import pick_device
+from samebits.ops.linear.op import linear
 from samebits.sampling_params import SamplingParams
 
 # The first requests have prompts of these lengths, and each grows into a further page.
@@ -21,6 +25,9 @@ NEW_TOKENS = 3 * PAGE_SIZE // 2
 # With one long prompt, they are the probes, which the slower checks run one at a time.
 PROBES = len(SHORT) + 1
 BEAMS, BEAM_TOKENS = 4, 8
+# Packed and plain weights are compared at these row counts, on the model's shapes cut down to these sizes.
+PACKED_ROWS, PACKED_WIDTH, PACKED_EXPERTS = (1, 9, 32, 100, 2048), 32768, 4
+NOT_PACKED = "no weight is packed"
 STYLES: list[dict[str, Any]] = [
     {"temperature": 0.8},
     {"temperature": 1.0, "top_k": 20, "top_p": 0.9},
@@ -88,6 +95,31 @@ def _with_penalties(params: SamplingParams, plain: Completion) -> SamplingParams
     )
 
 
+def _product(x: torch.Tensor, weight: Any) -> torch.Tensor:
+    """A stack of matrices is the second projection of experts whose first one passes x on."""
+    if len(weight.shape) == 2:
+        return linear(x, weight, out_dtype=torch.float32)
+    count, _, k = weight.shape
+    gate_up = torch.eye(k, dtype=x.dtype, device=x.device).repeat(count, 2, 1)
+    ids = torch.arange(len(x), device=x.device)[:, None] % count
+    return experts(x, gate_up, weight, x[:, :1], ids, out_dtype=torch.float32)
+
+
+def _compare_packed(shapes: Collection[torch.Size], device: torch.device) -> Outcome:
+    """On random weights, with enough zeros and outliers among them that many runs need the table."""
+    generator = torch.Generator(device).manual_seed(0)
+    normal = partial(torch.randn, generator=generator, dtype=torch.bfloat16, device=device)
+    for *stack, n, k in sorted(shapes):
+        weight = normal(*(min(count, PACKED_EXPERTS) for count in stack), min(n, PACKED_WIDTH), k)
+        weight.view(-1)[::1009], weight.view(-1)[5::997] = 0, 300
+        packed = pack(weight)
+        for rows in PACKED_ROWS:
+            x = normal(rows, k)
+            if not torch.equal(*(_product(x, w).view(torch.int32) for w in (packed, weight))):
+                return Outcome("fail", f"{rows} rows times a weight of shape {list(weight.shape)}")
+    return Outcome("pass", f"{len(shapes)} shapes, {PACKED_ROWS[0]} to {PACKED_ROWS[-1]} rows")
+
+
 class Verifier:
     """Takes the arguments of `LLM`. Each check is against plain decoding of a crowd of `requests`."""
 
@@ -101,15 +133,21 @@ class Verifier:
         prefix_cache: bool = True,
         requests: int | None = None,
         revision: str | None = None,
+        pack: bool = True,
         **options: Any,
     ) -> None:
         from samebits import checkpoint
+        from samebits.checkpoint.packing import packed_matrices
 
         chosen = pick_device(device)
         self.fingerprint = fingerprint(chosen)
-        self._checkpoint = checkpoint.load(model, chosen, dtype, quantize, revision=revision)
+        self._load = partial(checkpoint.load, model, chosen, dtype, quantize, revision=revision)
+        self._checkpoint: Any = self._load(pack=pack)
         self.revision = self._checkpoint.state.revision
-        self._draft = checkpoint.load(speculate, chosen) if speculate and speculate != "auto" else None
+        self._packed_shapes = {matrix.shape for matrix in packed_matrices(self._checkpoint.weights)}
+        self._device, self._draft = chosen, None
+        if speculate and speculate != "auto":
+            self._draft = checkpoint.load(speculate, chosen, pack=pack)
         self._speculates, self._prefix_cache, self._on_gpu = (
             bool(speculate),
             prefix_cache,
@@ -118,6 +156,7 @@ class Verifier:
         usual, longest = (200, 1100) if self._on_gpu else (12, 100)
         count = requests or usual
         self._plain = {"speculate": False, "prefix_cache": False, "max_batch": min(count, 256), **options}
+        self._plain["pack"] = self._is_packed = pack
         self._current: tuple[dict[str, Any], LLM] | None = None
         room = self._engine().context - NEW_TOKENS
         if room < max(SHORT):
@@ -140,6 +179,8 @@ class Verifier:
             "Without CUDA graphs": self._eager,
             "Speculation: auto": self._drafted_by_lookup,
             "Speculation: draft model": self._drafted_by_model,
+            "Packed weights: ops": self._packed_products,
+            "Packed weights: model": self._unpacked,
         }
 
     def _engine(self, **changes: Any) -> LLM:
@@ -147,7 +188,12 @@ class Verifier:
         if self._current is None or self._current[0] != changes:
             if self._current is not None:
                 self._current[1].close()
-            self._current = changes, LLM(self._checkpoint, **{**self._plain, **changes})
+            self._current, options = None, self._plain | changes
+            if self._checkpoint is None or options["pack"] != self._is_packed:
+                # The old weights go first, since the device may not have room for both.
+                self._checkpoint, self._is_packed = None, options["pack"]
+                self._checkpoint = self._load(pack=self._is_packed, revision=self.revision)
+            self._current = changes, LLM(self._checkpoint, **options)
         return self._current[1]
 
     def _probes(self) -> list[tuple[list[int], SamplingParams]]:
@@ -233,6 +279,23 @@ class Verifier:
         if not self._on_gpu or not self._plain.get("graphs", True):
             return Outcome("skip", "no check here uses graphs")
         return compare(self._engine(graphs=False).generate(self._prompts, self._params), self._want)
+
+    def _packed_products(self) -> Outcome:
+        if not self._packed_shapes:
+            return Outcome("skip", NOT_PACKED)
+        return _compare_packed(self._packed_shapes, self._device)
+
+    def _unpacked(self) -> Outcome:
+        """The weights are read again, so this also shows that packing lost nothing."""
+        if not self._packed_shapes:
+            return Outcome("skip", NOT_PACKED)
+        longest = max(map(len, self._prompts)) + NEW_TOKENS
+        try:
+            llm = self._engine(pack=False, cache_tokens=16 * longest)
+        except torch.OutOfMemoryError:
+            return Outcome("skip", "the model fits only when it is packed")
+        got = self._singly(llm) + llm.generate(self._prompts, self._params)
+        return compare(got, self._want[:PROBES] + self._want)
 
     def _drafted_by_lookup(self) -> Outcome:
         return self._drafted("auto") if self._speculates else Outcome("skip", "it is turned off")

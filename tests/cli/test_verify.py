@@ -5,8 +5,12 @@ import re
 from unittest import mock
 
 import pytest
+import torch
 
 import samebits as sb
+from samebits.verify import Verifier
+from tests.support.engines import packing_everything
+from tests.support.moe_checkpoints import save_mixture
 
 pytestmark = pytest.mark.large
 
@@ -21,6 +25,7 @@ def test_verify_passes(samebits, folder, device):
     )
     results = verdicts(printed.out)
     assert results.pop("Without CUDA graphs") == ("pass" if device.type == "cuda" else "skip")
+    assert results.pop("Packed weights: ops") == results.pop("Packed weights: model") == "skip"
     assert status == 0 and len(results) >= 10 and set(results.values()) == {"pass"}, printed.out
 
 
@@ -37,6 +42,23 @@ def test_verify_fails_on_one_changed_bit(tiny, monkeypatch):
     assert status.startswith("samebits: 2 of ") and "request 2, token 47" in printed.out
     failed = [name for name, result in verdicts(printed.out).items() if result == "fail"]
     assert failed == ["Rescoring", "Beam search"]
+
+
+def test_verify_compares_packed_weights_with_plain_ones(folder, device):
+    with packing_everything():
+        checks = Verifier(folder, str(device), requests=4).checks()
+        assert checks["Packed weights: ops"]().result == checks["Packed weights: model"]().result == "pass"
+
+
+def test_verify_notices_a_packer_that_loses_bits(tmp_path):
+    def lossy(weight):
+        return sb.pack((weight.view(torch.int16) & -2).view(weight.dtype))
+
+    with packing_everything(), mock.patch("samebits.checkpoint.packing.pack", lossy):
+        checks = Verifier(save_mixture(tmp_path, "mixtral"), "cpu", requests=4).checks()
+    assert checks["Packed weights: ops"]().result == "pass"
+    with mock.patch("samebits.verify.pack", lossy):
+        assert checks["Packed weights: ops"]().result == checks["Packed weights: model"]().result == "fail"
 
 
 def test_verify_shows_the_revision_beside_the_fingerprint(samebits):

@@ -107,6 +107,7 @@ def test_a_hook_on_any_module_either_runs_or_is_refused_by_name(family):
     assert "model.embed_tokens" in ran
     assert ("model.layers.0" in ran) == ("lm_head" in ran) == (family != "granitemoe")
 
+
 @pytest.mark.parametrize("preset", ["W4A16", "NVFP4A16"])
 def test_4_bit_weights_are_refused(preset):
     library, model = pytest.importorskip("compressed_tensors"), tiny_model()

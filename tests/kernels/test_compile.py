@@ -2,14 +2,17 @@
 
 import itertools
 import re
+from unittest import mock
 
 import pytest
 import torch
 from triton.tools.disasm import get_sass
 
 import samebits as sb
+from samebits.formats import packing
 from samebits.ops import drafts
 from samebits.ops.linear.heads import project_heads
+from samebits.ops.unpack import unpack
 from tests.support.calls import CALLS
 from tests.support.descriptors import stray_descriptors
 from tests.support.offline import SHARED_BYTES, compiling_for
@@ -75,6 +78,17 @@ def test_penalties(arch):
         ahead, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
         assert ("ld.global" not in ahead) == bool(wait) == (arch >= 90)
         assert not re.search(r"fma\.rn|div\.(full|approx)", kernel.asm["ptx"])
+
+
+def test_packing_and_looking_up(arch):
+    weight = torch.zeros(64, 4096).bfloat16()
+    packed = sb.pack(weight)
+    # The first kernel does not run, so its counts are whatever memory holds.
+    with compiling_for(arch) as kernels, mock.patch.object(packing, "_new_table", lambda _, data: data):
+        sb.pack(weight)
+        unpack(packed, torch.zeros(3, dtype=torch.int32))
+    assert [kernel.name for kernel in kernels] == ["marks_kernel", "planes_kernel", "unpack_kernel"]
+    assert all("ld.global.v4" in kernel.asm["ptx"] for kernel in kernels[:2])
 
 
 @pytest.mark.parametrize("arch", [89, 120])

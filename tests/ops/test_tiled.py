@@ -12,7 +12,7 @@ from samebits.ops.linear import tiled_rule
 from samebits.ops.linear.tiled_rule import FewRows, ManyRows
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.backends import forget_plans
-from tests.support.weights import FP8, TILED, random_experts, random_norm, random_weight
+from tests.support.weights import FP8, TILED, any_bits, random_experts, random_norm, random_weight, wild
 
 F32 = torch.float32
 TYPED = [(form, torch.bfloat16) for form in TILED] + [
@@ -20,18 +20,10 @@ TYPED = [(form, torch.bfloat16) for form in TILED] + [
 ]
 
 
-def wild(n, k, device):
-    """Ordinary rows, with some outliers, zeros of both signs, subnormals, and rows of other sizes."""
-    weight = torch.randn(n, k, device=device) * 10.0 ** torch.randint(-3, 2, (n, 1), device=device)
-    odd = torch.tensor([0.0, -0.0, 300.0, 1e-39, -1e-12], device=device)
-    weight.view(-1)[torch.randint(n * k, (n * k // 200 + 1,))] = odd[torch.arange(n * k // 200 + 1) % 5]
-    return weight.bfloat16()
-
-
 @pytest.mark.parametrize("shape", [(1, 1), (3, 129), (256, 256), (17, 4300), (3, 9, 200)])
 def test_any_bits_survive_packing(device, shape):
     count = torch.Size(shape).numel()
-    every = (torch.arange(count) * 40503 % 65536).short().view(torch.bfloat16).view(shape).to(device)
+    every = any_bits(shape, device)
     ordinary = wild(count // shape[-1], shape[-1], device).view(shape)
     for weight in (every, every.sort(-1).values, ordinary, ordinary * 0, ordinary.mT.contiguous().mT):
         with mock.patch.object(formats.tiled, "CHUNK", 3000):

@@ -9,7 +9,7 @@ from samebits.ops import launch
 
 def forget_plans():
     for name, module in list(sys.modules.items()):
-        if name.startswith("samebits.ops.") and hasattr(module, "_plan"):
+        if name.startswith(("samebits.ops.", "samebits.formats.")) and hasattr(module, "_plan"):
             module._plan.cache_clear()
 
 

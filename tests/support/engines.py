@@ -2,9 +2,11 @@
 
 import contextlib
 import threading
+from unittest import mock
 
 import samebits as sb
 from samebits.engine import draft_policy
+from samebits.ops.linear import packing_rule
 from tests.support.checkpoints import TINY, save_tiny
 
 VOCABULARY = TINY["vocab_size"]
@@ -16,6 +18,11 @@ def save_model(folder, **overrides):
 
 def tiny_llm(folder, device, **options):
     return sb.LLM(folder, device, max_batch=32, **options)
+
+
+def packing_everything():
+    """Inside, every BF16 matrix that loads is packed, however small and on any device."""
+    return mock.patch.object(packing_rule, "worth_packing", return_value=True)
 
 
 def paced(context):

@@ -70,6 +70,20 @@ def random_experts(form, count, n, k, device, dtype=torch.bfloat16, block=(128, 
     return weights, torch.stack(real)
 
 
+def wild(n, k, device):
+    """Ordinary rows, with some outliers, zeros of both signs, subnormals, and rows of other sizes."""
+    weight = torch.randn(n, k, device=device) * 10.0 ** torch.randint(-3, 2, (n, 1), device=device)
+    odd = torch.tensor([0.0, -0.0, 300.0, 1e-39, -1e-12], device=device)
+    weight.view(-1)[torch.randint(n * k, (n * k // 200 + 1,))] = odd[torch.arange(n * k // 200 + 1) % 5]
+    return weight.bfloat16()
+
+
+def any_bits(shape, device):
+    """BF16 that goes through every pattern of bits, given enough elements."""
+    patterns = torch.arange(torch.Size(shape).numel(), device=device) * 40503 % 65536
+    return patterns.short().view(torch.bfloat16).view(shape)
+
+
 def dequantized(stored, scale):
     """What `sb.quantize` returned, in float64."""
     scale = torch.as_tensor(scale, device=stored.device).double()

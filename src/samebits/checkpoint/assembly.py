@@ -1,5 +1,6 @@
 """`Weights` from a source of named tensors, one projection at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ from samebits.checkpoint.projections import Reader
 from samebits.checkpoint.schemes import Scheme
 from samebits.checkpoint.tensors import Tensors
 from samebits.models.layers.block import head_norm
-from samebits.models.spec import Projection, Weights
+from samebits.models.spec import Layer, Projection, Weights
 from samebits.operands import Norm
 
 
@@ -38,10 +39,11 @@ class Assembly:
     schemes: dict[str, Scheme]
     reader: Reader
 
-    def weights(self) -> Weights:
+    def weights(self, finish: Callable[[Layer], Layer] = lambda layer: layer) -> Weights:
+        """`finish` gets each layer before the next one is read."""
         module = embedding_module(self.names, self.reader.tensors)
         embedding = self.embedding(module)
-        layers = tuple(self.build(self.names.layer(index)) for index in range(len(self.names.spec.layers)))
+        layers = tuple(finish(self.build(self.names.layer(i))) for i in range(len(self.names.spec.layers)))
         return Weights(embedding, layers, self.final_norm(), self.head(embedding, module))
 
     def embedding(self, module: str) -> torch.Tensor:

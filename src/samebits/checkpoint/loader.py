@@ -16,6 +16,7 @@ from samebits.checkpoint.config import read_names
 from samebits.checkpoint.files import CONFIG, MODELOPT_CONFIG, Files
 from samebits.checkpoint.generation import read_sampling_defaults
 from samebits.checkpoint.names import Names
+from samebits.checkpoint.packing import pack_layer, pack_weights
 from samebits.checkpoint.projections import QUANTIZE_MODES, Reader
 from samebits.checkpoint.schemes import Scheme, read_schemes, stored_schemes
 from samebits.checkpoint.tensors import GivenTensors, RandomTensors, StoredTensors
@@ -69,11 +70,13 @@ def load(
     quantize: str | None = None,
     progress: bool = True,
     revision: str | None = None,
+    pack: bool = True,
 ) -> Checkpoint:
     """The model in a folder or at a Hub id. Its config is checked before any weights are downloaded.
 
     `dtype` defaults to the checkpoint's if that is 16-bit, else to bfloat16. `quantize` is "fp8",
-    "fp8-weights" or "int4-weights". Progress is shown only on a terminal.
+    "fp8-weights" or "int4-weights". Progress is shown only on a terminal. With `pack`, BF16 matrices are
+    packed where that is faster.
     """
     dtype = _checked_dtype(dtype, quantize)
     progress = progress and sys.stderr.isatty()
@@ -90,8 +93,11 @@ def load(
         tensors = StoredTensors(shards, lambda share: bar.update(task, completed=share))
         schemes = stored_schemes(names, schemes, tensors)
         dtype = dtype or _half(config, tensors.peek(f"{embedding_module(names, tensors)}.weight").dtype)
-        weights = Assembly(names, schemes, Reader(tensors, device, dtype, quantize)).weights()
+        assembly = Assembly(names, schemes, Reader(tensors, device, dtype, quantize))
+        weights = assembly.weights(pack_layer) if pack else assembly.weights()
     check_leftovers(names, tensors)
+    if pack:
+        pack_weights(weights)
     spec = dataclasses.replace(names.spec, tied=weights.head.weight is weights.embedding)
     recipe, defaults = Recipe(names, schemes, quantize), read_sampling_defaults(files)
     return Checkpoint(spec, weights, recipe, stop_tokens, tokenizer, defaults, State(files.commit))
@@ -102,16 +108,21 @@ def random_checkpoint(
     device: torch.device,
     dtype: torch.dtype | None = None,
     quantize: str | None = None,
+    pack: bool = True,
 ) -> Checkpoint:
     """A model with the content of a config.json and seeded random weights, for timing."""
     dtype = _checked_dtype(dtype, quantize)
     names, schemes = _read_config(config, {}, quantize)
     reader = Reader(RandomTensors(device), device, dtype or _half(config), quantize)
-    spec, weights = names.spec, Assembly(names, schemes, reader).weights()
+    spec, assembly = names.spec, Assembly(names, schemes, reader)
+    weights = assembly.weights(pack_layer) if pack else assembly.weights()
     if spec.routed:
         # Random attention pulls a sequence's states together, until they all pick the same few experts. They
         # stay apart if the embedding is as large as what all the layers add to it.
+        assert isinstance(weights.embedding, torch.Tensor)
         weights.embedding.mul_((len(spec.layers) * spec.hidden) ** 0.5 / spec.embedding_scale)
+    if pack:
+        pack_weights(weights)
     return Checkpoint(spec, weights, Recipe(names, schemes, quantize))
 
 

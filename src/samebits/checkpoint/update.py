@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from samebits.checkpoint.assembly import Assembly, embedding_module
+from samebits.checkpoint.kept import KeptTensors, with_layout
 from samebits.checkpoint.loader import Checkpoint, check_leftovers
 from samebits.checkpoint.names import (
     AbsorbedSource,
@@ -20,6 +21,8 @@ from samebits.checkpoint.names import (
 )
 from samebits.checkpoint.projections import Reader
 from samebits.checkpoint.tensors import GivenTensors
+from samebits.formats import PackedWeight
+from samebits.formats.packing import repack
 from samebits.formats.tiled import TiledWeight
 from samebits.models.spec import Weights
 
@@ -40,11 +43,14 @@ def update(checkpoint: Checkpoint, named: Named) -> None:
     """Replace some or all of the weights. If any name, shape or dtype is wrong, none is changed."""
     weights, state, given = checkpoint.weights, checkpoint.state, by_name(named)
     names, schemes, quantize = checkpoint.recipe
-    kept = dict(_rows(names, weights))
-    tensors = GivenTensors(given, kept)
+    layers = [
+        (with_layout(source, loaded, given), loaded) for source, loaded in _layer_weights(names, weights)
+    ]
+    tensors = GivenTensors(given, KeptTensors(layers, given))
     reader = Reader(tensors, weights.embedding.device, weights.embedding.dtype, quantize)
     touched = {name.rsplit(".", depth)[0] for name in given for depth in range(name.count(".") + 1)}
-    parts = [p for p in _parts(Assembly(names, schemes, reader), weights) if touched.intersection(p.modules)]
+    every = _parts(Assembly(names, schemes, reader), weights, layers)
+    parts = [part for part in every if touched.intersection(part.modules)]
     # Each part is built twice, to check it and then to keep it, so that only one is in memory at a time.
     for part in parts:
         if _form(part.build()) != _form(part.old):
@@ -54,7 +60,10 @@ def update(checkpoint: Checkpoint, named: Named) -> None:
     for part in parts:
         state.revision = None
         for old, new in zip(_leaves(part.old), _leaves(part.build()), strict=True):
-            old.copy_(new)
+            if isinstance(old, PackedWeight):
+                repack(old, new)
+            else:
+                old.copy_(new)
     state.unwritten.difference_update(part.modules[0] for part in parts)
 
 
@@ -83,30 +92,23 @@ def _layer_weights(names: Names, weights: Weights) -> Iterator[tuple[Source, Any
             yield source, reduce(getattr, path, layer)
 
 
-def _rows(names: Names, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors that the layers' projections hold just as they were given, so that any may be left out."""
-    for source, loaded in _layer_weights(names, weights):
-        if isinstance(source, ProjectionSource):
-            for leaf in ("weight", "bias"):
-                if isinstance(stacked := getattr(loaded, leaf), torch.Tensor):
-                    pieces = stacked.split_with_sizes(list(source.parts.values()))
-                    yield from zip((f"{module}.{leaf}" for module in source.parts), pieces, strict=True)
-
-
-def _parts(assembly: Assembly, weights: Weights) -> Iterator[_Part]:
+def _parts(assembly: Assembly, weights: Weights, layers: list[tuple[Source, Any]]) -> Iterator[_Part]:
     names = assembly.names
     if weights.head.weight is weights.embedding:
         modules = [names.embedding_module, names.head_module]
         yield _Part(modules, weights.embedding, partial(_tied, assembly))
     else:
-        module, quantised = names.embedding_module, not isinstance(weights.head.weight, torch.Tensor)
+        module, quantised = (
+            names.embedding_module,
+            not isinstance(weights.head.weight, torch.Tensor | PackedWeight),
+        )
         scheme = assembly.schemes[names.head_module] if quantised else None
         yield _Part([module], weights.embedding, partial(assembly.embedding, module))
         yield _Part(
             [names.head_module], weights.head, partial(assembly.reader.projection, names.head(), scheme)
         )
     yield _Part(_modules(names.final_norm()), weights.norm, assembly.final_norm)
-    for source, loaded in _layer_weights(names, weights):
+    for source, loaded in layers:
         yield _Part(_modules(source), loaded, partial(assembly.build, source))
 
 
@@ -121,7 +123,7 @@ def _tied(assembly: Assembly) -> torch.Tensor:
 
 def _modules(source: Source) -> list[str]:
     if isinstance(source, MixtureSource):
-        return [module.rpartition(".")[0] for layout in source.layouts for module in layout.router.parts]
+        return [layout.modules[0].rpartition(".experts")[0] for layout in source.layouts]
     if isinstance(source, AbsorbedSource):
         return _modules(source.key_value)
     if isinstance(source, ProjectionSource):
@@ -131,8 +133,9 @@ def _modules(source: Source) -> list[str]:
     return [source.module] if source.module else []
 
 
-def _leaves(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
+def _leaves(value: Any) -> Iterator[Any]:
+    """A packed weight is one leaf, which pairs with the plain tensor that has its new values."""
+    if isinstance(value, torch.Tensor | PackedWeight):
         yield value
     elif isinstance(value, TiledWeight):
         yield from _leaves(value.parts())

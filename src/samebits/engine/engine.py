@@ -97,6 +97,12 @@ class Engine:
 
         self.call(retake)
 
+    def recapture(self) -> None:
+        """After weights have moved. Call it within `call`. The cache is emptied."""
+        if self.loop.runner is not None:
+            self._drop_runner()
+            self.loop.runner = self._new_runner()
+
     def close(self, drop_others: Callable[[], None]) -> None:
         """Cancel every task, and free the memory that is left once the owner has dropped its own share."""
 

@@ -21,7 +21,9 @@ class PrefillStep:
         # The graphs' input. The tokens past the first row's belong to the second, which is padding.
         self._rows = Rows(padding.words.repeat(2, 1))
         self._input = padding.words.new_zeros(4 + GRAPHED[-1])
-        self._hidden = decoder.weights.embedding.new_empty(GRAPHED[-1], decoder.spec.hidden)
+        self._hidden = self._input.new_empty(
+            GRAPHED[-1], decoder.spec.hidden, dtype=decoder.weights.embedding.dtype
+        )
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def read(self, tokens: list[int], starts: list[int], rows: Rows, longest: int) -> torch.Tensor:

@@ -169,7 +169,8 @@ class Runner:
         """Compile every kernel that steps can need. From here on, decode steps are padded to a few sizes."""
         max_batch, spec = len(self._rows.words), self.decoder.spec
         self._sizes = graphs.batch_sizes(max_batch)
-        hidden = self.decoder.weights.embedding.new_zeros(max(max_batch, SCORED_ROWS), spec.hidden)
+        dtype = self.decoder.weights.embedding.dtype
+        hidden = torch.zeros(max(max_batch, SCORED_ROWS), spec.hidden, dtype=dtype, device=self.device)
         with compile_ahead(self.device):
             for shape in self._shapes:
                 self._decode_step.advance(shape, warmup=True)

@@ -11,7 +11,8 @@ from samebits.formats.fp8 import Fp8, Fp8Weight
 from samebits.formats.int4 import Int4, Int4Weight
 from samebits.formats.mxfp4 import Mxfp4, Mxfp4Weight
 from samebits.formats.nvfp4 import Nvfp4, Nvfp4Weight
-from samebits.formats.packed import Packed, PackedWeight, pack
+from samebits.formats.packed import Packed, PackedWeight
+from samebits.formats.packing import pack
 from samebits.formats.plain import Plain, Unpacked
 
 __all__ = [

@@ -12,17 +12,15 @@ side words: its base above a bit for each run that is in the table, and the plac
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 
 from samebits.formats import tiled
 from samebits.formats.base import Loader, Parts
-from samebits.formats.tiled import RUN, Tiled, TiledLoader, TiledWeight
+from samebits.formats.tiled import Tiled, TiledLoader, TiledWeight
 from samebits.kernels import pairs, pdl
 from samebits.kernels.bits import count_bits
 from samebits.kernels.linear.side import side_entry
-from samebits.operands import need_field
 from samebits.ops.checks import Meta
 
 ENTRY_RUNS = tl.constexpr(16)
@@ -37,6 +35,16 @@ HEADROOM = 5
 class PackedWeight(TiledWeight):
     """A BF16 matrix [N, K], or those of all experts [E, N, K], as `pack` returns it."""
 
+    dtype = torch.bfloat16
+
+    @property
+    def device(self) -> torch.device:
+        return self._parts.data.device
+
+    @property
+    def is_cuda(self) -> bool:
+        return self._parts.data.is_cuda
+
     def unpack(self) -> torch.Tensor:
         """Every bit that `pack` was given."""
         parts = self.parts()
@@ -47,62 +55,6 @@ class PackedWeight(TiledWeight):
                 own = parts.expert(index) if whole.dim() == 3 else parts
                 stored_as.dequantize(matrix[first : first + height], first, own)
         return whole
-
-
-def _bases(bits: torch.Tensor) -> torch.Tensor:
-    """For int16 rows, the bits of the least magnitude that needs no table: [R, 1]."""
-    exponents = (bits >> 7).to(torch.uint8)
-    mean = exponents.sum(1, keepdim=True, dtype=torch.int32) // exponents.count_nonzero(1)[:, None].clamp(
-        min=1
-    )
-    top = torch.minimum(exponents.amax(1, keepdim=True), mean + HEADROOM)
-    return ((top - 15).clamp(0, 239) << 7).int()
-
-
-def _pack_rows(bits: torch.Tensor, k: int, listed: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Returns the planes, side words and table entries of padded rows. `listed` entries come before theirs."""
-    bases = _bases(bits[:, :k])
-    if k < bits.shape[1]:
-        bits = torch.cat([bits[:, :k], bases.short().expand(-1, bits.shape[1] - k)], 1)
-    residuals = tiled.to_planes(bits.contiguous().view(torch.int32)) - (bases * 0x10001)[:, :, None, None]
-    first, second, third, last = residuals.unbind(2)
-    gaps = [
-        (last & NIBBLES) << 11,
-        (last & NIBBLES << 4) << 7,
-        (last & 0x07000700) << 3 | last >> 1 & 0x40004000,
-    ]
-    planes = torch.stack(
-        [x & KEPT_PAIR | gap for x, gap in zip((first, second, third), gaps, strict=True)], 2
-    )
-
-    rare = ((first | second | third | last) & ~KEPT_PAIR).any(2)
-    tops = (residuals[rare] >> 11 & NIBBLES).unbind(1)
-    table = tops[0] | tops[1] << 4 | tops[2] << 8 | tops[3] << 12
-    marks = F.pad(rare, (0, -rare.shape[1] % ENTRY_RUNS.value)).unflatten(1, (-1, ENTRY_RUNS.value)).int()
-    masks, counts = (marks << torch.arange(ENTRY_RUNS.value, device=marks.device)).sum(2), marks.sum(2)
-    places = counts.flatten().cumsum(0).view_as(counts) - counts + listed
-    return planes, torch.stack([bases << 16 | masks, places], 2).int(), table
-
-
-def pack(weight: torch.Tensor) -> PackedWeight:
-    """A BF16 matrix [N, K] for `linear`, or [E, N, K] for `experts`, in about three quarters of its bytes.
-
-    Results have the bits that `weight` gives. It is not kept, so later changes to it have no effect.
-    """
-    need_field("weight", weight, (torch.bfloat16,), 2, 3)
-    if not weight.numel():
-        raise ValueError(f"weight has shape {list(weight.shape)}; no size may be 0")
-    stored_as = Packed(*weight.shape[-2:])
-    data, side, table = [], [], []
-    for (bits,) in tiled.chunks(tiled.padded(weight.detach().view(torch.int16), stored_as.runs * RUN.value)):
-        planes, words, entries = _pack_rows(bits, stored_as.k, sum(map(len, table)))
-        data.append(tiled.by_unit(planes))
-        side.append(tiled.by_unit(words))
-        table.append(entries)
-    # With some room to spare, the table seldom has to move when new values are packed in its place.
-    table.append(table[0].new_zeros(sum(map(len, table)) // 4 + 16, 16))
-    stacks = [tiled.stacked_like(units, weight) for units in (data, side)]
-    return PackedWeight(Parts(stored_as.key, stacks[0], None, stacks[1], torch.cat(table)))
 
 
 @triton.jit

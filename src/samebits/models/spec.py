@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
-from samebits.formats import Weight
+from samebits.formats import PackedWeight, Weight
 from samebits.operands import Norm, Rope, Scale
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    embedding: torch.Tensor
+    embedding: torch.Tensor | PackedWeight
     layers: tuple[Layer, ...]
     norm: Norm
     head: Projection

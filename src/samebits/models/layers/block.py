@@ -2,15 +2,18 @@
 
 import torch
 
+from samebits.formats import PackedWeight
 from samebits.models.layers.context import Context, Ops
 from samebits.models.spec import Layer, LayerSpec, Projection, Spec
 from samebits.operands import Norm
+from samebits.ops.unpack import unpack
 
 
-def embed(spec: Spec, embedding: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+def embed(spec: Spec, embedding: torch.Tensor | PackedWeight, tokens: torch.Tensor) -> torch.Tensor:
     """The residual stream [T, hidden] that tokens [T] start with."""
     # On a GPU, `index_select` would take a few tokens one after another.
-    return scale_embeddings(spec, embedding[tokens])
+    rows = unpack(embedding, tokens) if isinstance(embedding, PackedWeight) else embedding[tokens]
+    return scale_embeddings(spec, rows)
 
 
 def scale_embeddings(spec: Spec, embeddings: torch.Tensor) -> torch.Tensor:
