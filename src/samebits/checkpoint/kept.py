@@ -48,7 +48,10 @@ def with_layout(source: Source, loaded: Any, given: Collection[str]) -> Source:
     """A mixture's source with only the layout whose names the given tensors use. Any other is unchanged."""
     if not isinstance(source, MixtureSource):
         return source
-    hits = [sum(piece.name in given for piece in _mixture(layout, loaded)) for layout in source.layouts]
+    # Modules are compared, since a quantised one's tensors have names of their own.
+    modules = {name.rpartition(".")[0] for name in given}
+    named = ([piece.name for piece in _mixture(layout, loaded)] for layout in source.layouts)
+    hits = [len(modules.intersection(name.rpartition(".")[0] for name in names)) for names in named]
     stored = (layout for layout in source.layouts if layout.first_tensor in given)
     return source._replace(layouts=[next(stored, source.layouts[hits.index(max(hits))])])
 
