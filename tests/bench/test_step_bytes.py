@@ -28,9 +28,9 @@ def test_only_the_expected_experts_count(batch, visited):
 def test_windows_chunks_shared_experts_and_mxfp4():
     rest = HEAD + 2 * (ATTENTION + ROUTER) + (8 + 40) * TOKEN
     assert read("llama4_text", 1) == rest + 2 * 2 * 2 * EXPERT
-    assert (
-        read("gpt_oss", 1, quantization_config={"quant_method": "mxfp4"}) == rest + 2 * 2 * EXPERT * 17 / 32
-    )
+    # Each of an expert's rows also has a float32 scale.
+    mxfp4 = EXPERT * 17 / 32 + 4 * (2 * 256 + 128)
+    assert read("gpt_oss", 1, quantization_config={"quant_method": "mxfp4"}) == rest + 2 * 2 * mxfp4
 
 
 @pytest.mark.parametrize(("name", "billions"), [("qwen3-30b-a3b", 29.0), ("gpt-oss-20b", 19.1)])

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from samebits.bench import tuner
-from samebits.bench.linear_case import OPERANDS
+from samebits.bench.linear_case import TUNED
 from samebits.bench.tuner import Timing
 from samebits.ops.launch import Target
 from samebits.ops.linear import choice as linear_choice
@@ -46,7 +46,7 @@ def test_no_cost_is_negative():
 
 def test_every_class_has_a_shape_a_candidate_and_an_entry():
     assert {linear_rule.width_class(n) for n, _ in tuner.SHAPES} == set(SEGMENTS_BY_WIDTH)
-    for job in tuner.plan(list(OPERANDS), ROW_CLASSES, H200):
+    for job in tuner.plan(TUNED, ROW_CLASSES, H200):
         for problem, tilings in job.items():
             assert tilings
             assert linear_choice.choose(problem, H200).split in ("stacked", "serial", "spread")

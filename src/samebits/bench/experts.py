@@ -1,6 +1,7 @@
 """The suites of `route` and `experts`."""
 
 from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -21,7 +22,12 @@ ROUTERS = {
 LAYERS = {
     "Qwen3-30B-A3B BF16": Layer(128, 8, 2048, 768),
     "Qwen3-30B-A3B FP8": Layer(128, 8, 2048, 768, "fp8-row"),
+}
+PACKED_LAYERS = {"Qwen3-30B-A3B packed BF16": Layer(128, 8, 2048, 768, "packed")}
+FOUR_BIT_LAYERS = {
     "gpt-oss-20b MXFP4": Layer(32, 4, 2880, 2880, "mxfp4", "swiglu_oss"),
+    "Qwen3-30B-A3B int4": Layer(128, 8, 2048, 768, "int4"),
+    "Qwen3-30B-A3B NVFP4": Layer(128, 8, 2048, 768, "nvfp4"),
 }
 
 
@@ -35,11 +41,16 @@ def routing_suite(suite: str) -> Iterator[Measurement]:
             yield measure(suite, f"{name}, T = {tokens}", case, peers, False)
 
 
-def experts_suite(suite: str) -> Iterator[Measurement]:
+def _layers_suite(suite: str, layers: dict[str, Layer]) -> Iterator[Measurement]:
     # On other GPUs torch's grouped product is a loop on the host, which a graph cannot capture.
     has_peer = torch.cuda.get_device_capability()[0] in (9, 10)
-    for name, layer in LAYERS.items():
+    for name, layer in layers.items():
         for tokens in (1, 8, 32, 256, 8192):
             case = ExpertsCase(layer, tokens)
             peers = {"torch": case.grouped_mm if has_peer else None} if layer.format == "plain" else {}
             yield measure(suite, f"{name}, T = {tokens}", case, peers, tokens <= 256)
+
+
+experts_suite = partial(_layers_suite, layers=LAYERS)
+packed_suite = partial(_layers_suite, layers=PACKED_LAYERS)
+four_bit_suite = partial(_layers_suite, layers=FOUR_BIT_LAYERS)

@@ -45,7 +45,7 @@ class ExpertsCase:
         ids[0] = torch.arange(k, device="cuda")
         places = torch.randperm(count, device="cuda", dtype=torch.int32)
         self.ids = [places[(ids + turn * k) % count] for turn in range(self.copies)]
-        stored = [t for p in (self.gate_up, self.down) for t in (p.data, p.scale) if t is not None]
+        stored = [t for p in (self.gate_up, self.down) for t in (p.data, p.scale, p.side) if t is not None]
         self.bytes = len(ids.unique()) * sum(t[0].nbytes for t in stored)
         x_scale = "token" if layer.format == "fp8-row" else None
         self.options = Options(
@@ -53,16 +53,7 @@ class ExpertsCase:
         )
 
     def call(self, index: int, schedule: Schedule | None = None) -> torch.Tensor:
-        operands = (
-            self.gate_up.data,
-            self.gate_up.scale,
-            None,
-            self.down.data,
-            self.down.scale,
-            None,
-            self.weights,
-            self.ids[index],
-        )
+        operands = (*self.gate_up[1:], None, *self.down[1:], None, self.weights, self.ids[index])
         return run(ExpertsArgs(self.x, *operands, None, self.out), self.options._replace(schedule=schedule))
 
     def grouped_mm(self, index: int) -> torch.Tensor:

@@ -4,7 +4,7 @@ import gc
 import time
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,8 @@ from samebits.bench import vllm
 from samebits.bench.report import ABSENT, Measurement
 from samebits.bench.shapes import SHAPES
 from samebits.bench.steps import BATCHES, PREFILL_BATCH, PROMPT_TOKENS, STEPS, time_cases
+from samebits.bench.updates import time_update
+from samebits.checkpoint.packing import pack_weights
 from samebits.engine.request import SamplingParams
 from samebits.formats import stored_bytes
 from samebits.llm import LLM
@@ -40,16 +42,34 @@ def step_bytes(spec: Spec, weights: Weights, batch: int, length: int) -> int:
     return round(total)
 
 
-def _time_ours(model: str, quantize: str | None) -> tuple[list[float], float, list[int], vllm.Model]:
-    """The times, the time to get ready, the bytes that each decode step reads, and what vLLM is to run."""
-    device, held = torch.device("cuda"), torch.cuda.memory_allocated()
-    if model in SHAPES:
-        loaded = checkpoint.random_checkpoint(SHAPES[model], device, quantize=quantize)
-    else:
-        loaded = checkpoint.load(model, device, quantize=quantize)
+class _Ours(NamedTuple):
+    times: list[float]
+    reads: list[int]  # bytes, for each decode step
+    ready: float  # from the weights' arrival, so packing is included
+    update: float | None
+    memory: dict[str, int]
+    for_vllm: vllm.Model
+
+
+def _held() -> tuple[int, int]:
+    """The bytes in tensors, and those taken from the card, which include the gaps between tensors."""
     torch.cuda.synchronize()
-    size, start = torch.cuda.memory_allocated() - held, time.perf_counter()
-    llm = LLM(loaded, speculate=False)
+    return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+
+def _time_ours(model: str, quantize: str | None, pack: bool) -> _Ours:
+    device, (allocated, reserved) = torch.device("cuda"), _held()
+    if model in SHAPES:
+        loaded = checkpoint.random_checkpoint(SHAPES[model], device, quantize=quantize, pack=False)
+    else:
+        loaded = checkpoint.load(model, device, quantize=quantize, pack=False)
+    size, start = _held()[0] - allocated, time.perf_counter()
+    if pack:
+        pack_weights(loaded.weights)
+    torch.cuda.empty_cache()
+    kept, taken = _held()
+    memory = {"weights as loaded": size, "as run": kept - allocated, "with gaps": taken - reserved}
+    llm = LLM(loaded, speculate=False, pack=pack)
     ready = (time.perf_counter() - start) * 1e6
     times = time_cases(
         lambda prompts, n: llm.generate(prompts, SamplingParams(max_tokens=n, ignore_eos=True)),
@@ -57,28 +77,31 @@ def _time_ours(model: str, quantize: str | None) -> tuple[list[float], float, li
     )
     reads = [step_bytes(loaded.spec, loaded.weights, batch, PROMPT_TOKENS + STEPS // 2) for batch in BATCHES]
     token = page_bytes(loaded.spec, loaded.weights.embedding.dtype) // PAGE_SIZE
-    return (
-        times,
-        ready,
-        reads,
-        vllm.Model(SHAPES.get(model, model), quantize, llm.spec.vocabulary, size, token),
-    )
+    for_vllm = vllm.Model(SHAPES.get(model, model), quantize, llm.spec.vocabulary, size, token)
+    return _Ours(times, reads, ready, time_update(llm, loaded) if model in SHAPES else None, memory, for_vllm)
 
 
-def model_suite(model: str, quantize: str | None, vllm_options: dict[str, Any]) -> Iterator[Measurement]:
-    times, ready, reads, described = _time_ours(model, quantize)
+def model_suite(
+    model: str, quantize: str | None, vllm_options: dict[str, Any], pack: bool = True
+) -> Iterator[Measurement]:
+    gc.collect()
+    torch.cuda.empty_cache()
+    ours = _time_ours(model, quantize, pack)
     gc.collect()
     torch.cuda.empty_cache()
     peers: dict[str, list[float] | str] = dict.fromkeys(vllm.MODES, ABSENT)
-    if find_spec("vllm"):
-        peers = vllm.time_modes(described, vllm_options, torch.cuda.mem_get_info()[0])
+    if find_spec("vllm") and (model in SHAPES or quantize != vllm.INT4):
+        peers = vllm.time_modes(ours.for_vllm, vllm_options, torch.cuda.mem_get_info()[0])
 
-    label = " ".join(filter(None, (model, quantize, "(random weights)" if model in SHAPES else None)))
+    notes = (quantize, None if pack else "unpacked", "(random weights)" if model in SHAPES else None)
+    label = " ".join(filter(None, (model, *notes)))
     cases = [
         *(f"step at batch {batch}" for batch in BATCHES),
         f"prefill of {PREFILL_BATCH} x {PROMPT_TOKENS}",
     ]
-    for index, (case, size) in enumerate(zip(cases, [*reads, None], strict=True)):
+    for index, (case, size) in enumerate(zip(cases, [*ours.reads, None], strict=True)):
         theirs = {name: got if isinstance(got, str) else got[index] for name, got in peers.items()}
-        yield Measurement("model", f"{label}, {case}", times[index], size, theirs)
-    yield Measurement("model", f"{label}, getting ready", ready)
+        yield Measurement("model", f"{label}, {case}", ours.times[index], size, theirs)
+    yield Measurement("model", f"{label}, getting ready", ours.ready, memory=ours.memory)
+    if ours.update is not None:
+        yield Measurement("model", f"{label}, update_weights", ours.update)

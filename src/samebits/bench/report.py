@@ -12,7 +12,7 @@ from rich.table import Table
 
 from samebits.numerics import fingerprint
 
-ABSENT = "absent"
+ABSENT, FAILED = "absent", "failed"
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Measurement:
     time: float
     bytes: int | None = None  # that the case must read
     peers: dict[str, float | str] = field(default_factory=dict)
+    memory: dict[str, int] = field(default_factory=dict)  # bytes on the card, by what holds them
 
     def floor(self, bandwidth: float | None) -> float | None:
         return self.bytes / bandwidth if self.bytes and bandwidth else None
@@ -77,4 +78,6 @@ def as_table(suite: str, measurements: list[Measurement], bandwidth: float | Non
         table.add_row(
             m.case, *times, f"{floor / m.time:.0%}" if floor else "", f"{m.ratio:.2f}x" if m.ratio else ""
         )
+    held = (f"{name}: {size / 1e9:.2f} GB" for m in measurements for name, size in m.memory.items())
+    table.caption = "; ".join(held) or None
     return table

@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from samebits.bench.report import FAILED
 from samebits.bench.steps import BATCHES, PROMPT_TOKENS, STEPS, Generate, time_cases
 from samebits.integrations.vllm import WORKER
 
@@ -26,7 +27,9 @@ MODES: dict[str, tuple[bool, dict[str, Any]]] = {
     "vLLM invariant": (True, {}),
     "vLLM with samebits": (True, {"worker_cls": WORKER}),
 }
-FAILED = "failed"
+# vLLM cannot round to int4 as it loads, so its random weights are those of such a checkpoint.
+INT4 = "int4-weights"
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 # Room for the largest batch, and for the rounding of its pages.
 CACHE_TOKENS = max(BATCHES) * (PROMPT_TOKENS + 2 * STEPS)
 # What an engine takes beside its weights and cache: a CUDA context, activations and graphs.
@@ -47,7 +50,7 @@ def keywords(model: Model, mode: str, given: dict[str, Any]) -> dict[str, Any]:
     """Those of `vllm.LLM`. One that is `given` replaces ours, or if both are dictionaries is added to it."""
     ours = {
         "skip_tokenizer_init": True,
-        "quantization": model.quantize and "fp8",
+        "quantization": None if model.quantize in (None, INT4) else "fp8",
         "max_model_len": 2048,
         "max_num_seqs": max(BATCHES),
         # With the cache's size given, the share is only what must be free at the start.
@@ -71,7 +74,8 @@ def start_vllm(model: Model, mode: str, given: dict[str, Any], folder: str) -> G
     import vllm
 
     if not isinstance(model.source, str):
-        Path(folder, "config.json").write_text(json.dumps(model.source))
+        config = model.source | ({"quantization_config": GPTQ} if model.quantize == INT4 else {})
+        Path(folder, "config.json").write_text(json.dumps(config))
     llm = vllm.LLM(model.source if isinstance(model.source, str) else folder, **keywords(model, mode, given))
 
     def generate(prompts: list[list[int]], tokens: int) -> None:

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from samebits.bench import ops, report, results
 from samebits.bench.shapes import SHAPES
-from samebits.cli.options import Quantize
+from samebits.cli.options import Pack, Quantize
 from samebits.ops.checks import need_choice
 from samebits.ops.launch import Target, pick_device, target_of
 from samebits.ops.linear import choice as linear_choice
@@ -78,6 +78,7 @@ def bench(
         ),
     ] = None,
     quantize: Quantize = None,
+    pack: Pack = True,
     json_path: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Also write JSON here.")
     ] = None,
@@ -113,7 +114,7 @@ def bench(
 
     options = json.loads(vllm_options)
     runs = [(suite, ops.load(suite)(suite)) for suite in suites]
-    runs += [("model", models.model_suite(name, quantize, options)) for name in model or []]
+    runs += [("model", models.model_suite(name, quantize, options, pack)) for name in model or []]
     run, failed = _run(runs, json_path)
     if draw:
         draw({"this run": run})
@@ -133,13 +134,13 @@ def tune(
 ) -> None:
     """Time the tilings of linear on this GPU, and write the table of the best. No result's bits change."""
     from samebits.bench import tuner
-    from samebits.bench.linear_case import OPERANDS
+    from samebits.bench.linear_case import TUNED
 
     for form in formats or []:
-        need_choice("--format", form, OPERANDS)
+        need_choice("--format", form, TUNED)
     for count in rows or []:
         need_choice("--rows", count, linear_rule.ROW_CLASSES)
     target = _need_gpu("tune")
-    jobs = tuner.plan(formats or list(OPERANDS), rows or linear_rule.ROW_CLASSES, target)
+    jobs = tuner.plan(formats or TUNED, rows or linear_rule.ROW_CLASSES, target)
     entries = tuner.table_entries(tuner.measure(jobs), target)
     output.write_text(tuner.table_text({**linear_choice.table(), **entries}))

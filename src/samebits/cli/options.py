@@ -21,6 +21,7 @@ def _engine(text: str) -> Any:
 Quantize = Annotated[
     Literal["fp8", "fp8-weights", "int4-weights"] | None, _engine("Quantise a 16-bit checkpoint as it loads.")
 ]
+Pack = Annotated[bool, _engine("Keep BF16 weights in 12 bits, with no loss, where that is faster.")]
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class EngineOptions:
     cache_tokens: Annotated[int | None, _engine("The cache's size. By default from free memory.")] = None
     prefix_cache: Annotated[bool, _engine("Reuse the cache of prompts that start alike.")] = True
     graphs: Annotated[bool, _engine("Run each decode step as one CUDA graph.")] = True
-    pack: Annotated[bool, _engine("Keep BF16 weights in 12 bits, with no loss, where that is faster.")] = True
+    pack: Pack = True
     date: Annotated[
         str | None, _engine("What chat templates are told: today or YYYY-MM-DD. By default a fixed day.")
     ] = None
