@@ -15,6 +15,15 @@ def _weight(draw, form, *shape, dtype=torch.bfloat16):
     *experts, n, k = shape
     if form == "plain":
         return draw.values(*shape, dtype=dtype, scale=1 / 32)
+    if form == "packed":
+        return sb.pack(_weight(draw, "plain", *shape))
+    if form == "int4":
+        codes, zeros = (draw.ints(0, 16, *experts, n, size, dtype=torch.uint8) for size in (k, -(-k // 64)))
+        return sb.Int4Weight(codes, draw.scales(*zeros.shape, mean=2**-8).to(dtype), zeros, 64)
+    if form == "nvfp4":
+        blocks = draw.ints(0, 256, *experts, n, k // 2, dtype=torch.uint8)
+        scales = draw.ints(0, 0x7F, *experts, n, k // 16, dtype=torch.uint8).view(FP8)
+        return sb.Nvfp4Weight(blocks, scales, draw.scales(*experts, n, 1, mean=2**-13))
     if form == "mxfp4":
         blocks = draw.ints(0, 256, *experts, n, k // 32, 16, dtype=torch.uint8)
         return sb.Mxfp4Weight(blocks, draw.ints(118, 123, *experts, n, k // 32, dtype=torch.uint8))
@@ -37,6 +46,11 @@ def _segments(draw):
     """A width from every class that has its own number of segments."""
     x, weight = draw.values(3, 1024), draw.values(13000, 1024, scale=1 / 32)
     return [sb.linear(x, weight[:n], out_dtype=F32) for n in (1024, 2048, 4096, 6144, 8192, 10240, 13000)]
+
+
+def _four_bit_segments(draw):
+    x = draw.values(3, 2048)
+    return [sb.linear(x, _weight(draw, "mxfp4", n, 2048), out_dtype=F32) for n in (4096, 6144, 10240, 16400)]
 
 
 def _epilogue(activation, draw):
@@ -128,13 +142,18 @@ def _penalties(draw):
     return [loaded(requests, 5000, draw.device).process(rows_of(requests, draw.device), logits)]
 
 
+
+FOUR_BIT = ("mxfp4", "nvfp4", "int4")
 QUANTIZED_INPUTS = [("fp8-tensor", 0.01), ("fp8-row", "token"), ("fp8-block", "group")]
 OPS = {
     **{f"linear {form}": partial(_linear, form, None, torch.bfloat16) for form in FORMATS},
-    **{f"linear {form} float16": partial(_linear, form, None, torch.float16) for form in ("plain", "mxfp4")},
+    **{
+        f"linear {form} float16": partial(_linear, form, None, torch.float16) for form in ("plain", *FOUR_BIT)
+    },
     **{f"linear {f} x_scale={s}": partial(_linear, f, s, torch.bfloat16) for f, s in QUANTIZED_INPUTS},
     **{f"linear {a}": partial(_epilogue, a) for a in ("swiglu", "geglu", "geglu_tanh", "swiglu_oss")},
     "linear segments": _segments,
+    "linear four-bit segments": _four_bit_segments,
     "linear temperature": _temperature,
     "rms_norm and quantize": _rows,
     "attention": _attention,
@@ -152,6 +171,7 @@ OPS = {
     "experts fp8-row": partial(_experts, "fp8-row", x_scale="token", weigh="input"),
     "experts fp8-block": partial(_experts, "fp8-block", x_scale="group"),
     "experts mxfp4": partial(_experts, "mxfp4", activation="swiglu_oss"),
+    **{f"experts {form}": partial(_experts, form) for form in ("nvfp4", "int4", "packed")},
     "sample and logprobs": _sample,
     "penalties": _penalties,
 }

@@ -12,7 +12,7 @@ import samebits as sb
 from tests.support.asserts import assert_same_bits
 from tests.support.caches import ints
 from tests.support.calls import CALLS
-from tests.support.weights import FP8, random_experts, random_norm, random_weight
+from tests.support.weights import FP8, TILED, random_experts, random_norm, random_weight
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("torch.compile")]
 # The compiler takes sizes that are equal at first to be always so. No tensor here has these by chance.
@@ -74,12 +74,26 @@ def test_linear_with_records_made_inside(device):
         weight = sb.Fp8Weight(fp8.data, fp8.scale, [128, 128])
         warm = sb.linear(x, weight, norm=sb.Norm(gain, eps), temperature=sb.Temperature(positions, 16, 2.0))
         small = sb.linear(x, sb.Fp8Weight(fp8.data, 0.01), x_scale=1, out_scale=0.5)
-        same = sb.linear(x, sb.Mxfp4Weight(mxfp4.blocks, mxfp4.scales), residual=residual, out=residual)
+        same = sb.linear(x, mxfp4, residual=residual, out=residual)
         return warm, small, same, same is residual
 
     assert_as_eager(
         function, lambda n: (random(device, n, 256), ints(range(n), device), random(device, n, 64), 1e-5)
     )
+
+
+@cpu_only
+@pytest.mark.parametrize("form", TILED)
+def test_tiled_weights_at_any_batch_size(device, form):
+    weight, gate_up, down = (
+        random_weight(form, 4, 64, device)[0],
+        *(random_experts(form, 4, n, 64, device)[0] for n in (128, 64)),
+    )
+
+    def function(x):
+        return sb.experts(x, gate_up, down, *sb.route(sb.linear(x, weight), 2))
+
+    assert_as_eager(function, lambda n: (random(device, n, 64),))
 
 
 @cpu_only

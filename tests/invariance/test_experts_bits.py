@@ -7,6 +7,7 @@ import samebits as sb
 from samebits.ops.experts.routing import SCORES
 from tests.support.asserts import assert_same_bits
 from tests.support.mixtures import random_mixture
+from tests.support.weights import TILED
 
 pytestmark = pytest.mark.large
 
@@ -19,7 +20,8 @@ def mixture(form, device):
 
 
 @pytest.mark.parametrize(
-    ("form", "x_scale"), [("plain", None), ("fp8-row", "token"), ("fp8-block", "group"), ("mxfp4", None)]
+    ("form", "x_scale"),
+    [("plain", None), ("fp8-row", "token"), ("fp8-block", "group"), *((form, None) for form in TILED)],
 )
 def test_any_chunk_of_tokens(device, form, x_scale):
     m = mixture(form, device)

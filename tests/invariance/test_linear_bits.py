@@ -5,7 +5,7 @@ import torch
 
 import samebits as sb
 from tests.support.asserts import assert_same_bits
-from tests.support.weights import FP8, random_norm, random_weight, transposed_storage
+from tests.support.weights import FP8, TILED, random_norm, random_weight, transposed_storage
 
 pytestmark = pytest.mark.large
 
@@ -14,7 +14,7 @@ RECIPES = [
     ("plain", None),
     ("fp8-row", None),
     ("fp8-block", None),
-    ("mxfp4", None),
+    *((form, None) for form in TILED),
     ("fp8-tensor", 0.01),
     ("fp8-row", "token"),
     ("fp8-block", "group"),
@@ -68,7 +68,7 @@ def test_every_epilogue(device, form, x_scale, epilogue):
     check_chunks(device, call)
 
 
-@pytest.mark.parametrize("form", ["plain", "fp8-row", "mxfp4"])
+@pytest.mark.parametrize("form", ["plain", "fp8-row", "mxfp4", "nvfp4", "int4"])
 @pytest.mark.parametrize("k", [64, 1184])
 def test_fp16_with_a_bias(device, form, k):
     x, (weight, _) = inputs(k, device, torch.float16), random_weight(form, 200, k, device, torch.float16)
@@ -77,7 +77,10 @@ def test_fp16_with_a_bias(device, form, k):
 
 
 @pytest.mark.parametrize("rows", [1, 8, 32, 300])
-@pytest.mark.parametrize(("form", "x_scale"), [("plain", None), ("fp8-row", None), ("fp8-row", "token")])
+@pytest.mark.parametrize(
+    ("form", "x_scale"),
+    [("plain", None), ("fp8-row", None), ("fp8-row", "token"), ("packed", None), ("int4", None)],
+)
 def test_layout_pdl_and_nan_neighbours(device, form, x_scale, rows):
     x, (weight, _) = inputs(2064, device)[:rows], random_weight(form, 528, 2048, device)
     options = {"x_scale": x_scale, "out_dtype": torch.float32}
@@ -86,9 +89,10 @@ def test_layout_pdl_and_nan_neighbours(device, form, x_scale, rows):
     aligned = x[:, 1:2049].contiguous()
     variants = {
         "odd offset": sb.linear(x[:, 1:2049], weight, **options),
-        "[K, N]": sb.linear(aligned, transposed_storage(weight), **options),
         "no PDL": sb.linear(aligned, weight, pdl="off", **options),
         "early": sb.linear(aligned, weight, pdl="early", **options),
     }
+    if form not in TILED:
+        variants["[K, N]"] = sb.linear(aligned, transposed_storage(weight), **options)
     for name, got in variants.items():
         assert_same_bits(got[::2], want[::2], name)

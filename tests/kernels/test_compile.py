@@ -18,7 +18,7 @@ from tests.support.descriptors import stray_descriptors
 from tests.support.offline import SHARED_BYTES, compiling_for
 from tests.support.penalties import loaded, request_of, rows_of
 from tests.support.scenes import Features, Scene
-from tests.support.weights import random_weight
+from tests.support.weights import TILED, random_weight
 
 pytestmark = pytest.mark.large
 
@@ -102,7 +102,7 @@ def test_the_widest_heads_fit_the_least_shared_memory(arch):
 @pytest.mark.parametrize("arch", SHARED_BYTES)
 @pytest.mark.parametrize("rows", [8, 4096])
 @pytest.mark.parametrize(
-    ("form", "x_scale"), [("fp8-row", None), ("fp8-row", "token"), ("fp8-block", "group"), ("mxfp4", None)]
+    ("form", "x_scale"), [("fp8-row", None), ("fp8-row", "token"), ("fp8-block", "group")]
 )
 def test_quantised_weights(form, x_scale, rows, arch):
     weight, _ = random_weight(form, 3584, 2048, "cpu")
@@ -134,9 +134,20 @@ def test_fp8_waits_once_for_the_four_matrix_instructions_of_a_step(rows):
     assert order[:5] == ["QGMMA"] * 4 + ["WARPGROUP.DEPBAR"]
 
 
-def test_unpacked_mxfp4_weights_stay_in_registers():
-    code = product_code("mxfp4", None, 16)
-    assert "LDSM" not in code[code.index("HGMMA") : code.rindex("HGMMA")]
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+@pytest.mark.parametrize("rows", [8, 4096])
+@pytest.mark.parametrize("form", TILED)
+def test_tiled_weights_are_decoded_in_registers(form, rows, arch):
+    weight, _ = random_weight(form, 512, 2048, "cpu")
+    with compiling_for(arch) as kernels:
+        sb.linear(torch.empty(rows, 2048, dtype=torch.bfloat16), weight, activation="swiglu")
+    if rows == 8 or arch == 90:
+        (product,) = kernels
+        assert product.name == ("tiled_few_rows_kernel" if rows == 8 else "tiled_many_rows_kernel")
+    else:
+        assert kernels[0].name == "unpack_kernel"
+    if arch == 90:
+        assert "STL" not in get_sass(product.asm["cubin"])
 
 
 @pytest.mark.parametrize("tree", [False, True])

@@ -6,13 +6,13 @@ import torch
 
 import samebits as sb
 from samebits.cpu import experts as cpu_experts
-from samebits.formats import parts_of
+from samebits.formats import join, parts_of
 from samebits.ops.experts import rule as experts_rule
 from samebits.ops.experts.rule import TILINGS, Schedule
 from tests.support.asserts import assert_as_accurate, assert_near, assert_same_bits
 from tests.support.backends import forget_plans
 from tests.support.mixtures import random_mixture
-from tests.support.weights import FORMATS, FP8, random_experts, transposed_storage
+from tests.support.weights import FORMATS, FP8, TILED, random_experts, transposed_storage
 
 # One token, a few, and enough for the table.
 LOOKUPS = [1, 3, 19]
@@ -29,7 +29,7 @@ def test_every_format_is_as_accurate_as_torch(device, form):
     check_accuracy(random_mixture(form, 19, device))
 
 
-@pytest.mark.parametrize("form", ["plain", "mxfp4"])
+@pytest.mark.parametrize("form", ["plain", "mxfp4", "nvfp4", "int4"])
 def test_fp16_is_as_accurate_as_torch(device, form):
     check_accuracy(random_mixture(form, 3, device, dtype=torch.float16))
 
@@ -56,17 +56,21 @@ def test_with_no_rounding_between_projections_the_cpu_is_near_the_oracle():
 
 @pytest.mark.parametrize(
     ("form", "x_scale", "activation"),
-    [("fp8-row", "token", "geglu_tanh"), ("fp8-block", "group", "swiglu"), ("mxfp4", None, "swiglu_oss")],
+    [
+        ("fp8-row", "token", "geglu_tanh"),
+        ("fp8-block", "group", "swiglu"),
+        ("mxfp4", None, "swiglu_oss"),
+        ("nvfp4", None, "swiglu"),
+        ("int4", None, "geglu"),
+        ("packed", None, "swiglu"),
+    ],
 )
 def test_an_expert_is_two_linears(device, form, x_scale, activation):
     """Bit for bit, at a K so short that `linear` does not cut it up either."""
     m = random_mixture(form, 3, device, k=1)
     m.weights.fill_(1)
     m.ids.fill_(3)
-    gate_up, down = (
-        type(w)(*(part[3] if isinstance(part, torch.Tensor) else part for part in vars(w).values()))
-        for w in (m.gate_up, m.down)
-    )
+    gate_up, down = (join(parts_of(w).expert(3)) for w in (m.gate_up, m.down))
     hidden = sb.linear(m.x, gate_up, x_scale=x_scale, activation=activation)
     want = sb.linear(hidden, down, x_scale=x_scale, out_dtype=torch.float32)
     assert_same_bits(m(x_scale=x_scale, activation=activation), want)
@@ -217,7 +221,7 @@ def test_errors_name_the_argument(changes, error, message):
         sb.experts(**args | changes)
 
 
-@pytest.mark.parametrize("form", ["fp8-row", "mxfp4"])
+@pytest.mark.parametrize("form", ["fp8-row", *TILED])
 def test_linear_refuses_experts(form):
     with pytest.raises(ValueError, match="weight holds 4 experts"):
         sb.linear(_halves(1, 32), random_experts(form, 4, 16, 32, "cpu")[0])

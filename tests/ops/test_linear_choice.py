@@ -16,7 +16,7 @@ H200 = Target(90, 132, SHARED_BYTES[90])
 
 @pytest.mark.parametrize("k", [32, 576, 4096, 14336])
 @pytest.mark.parametrize("n", [1, 896, 2048, 4096, 6144, 7168, 10240, 128256])
-@pytest.mark.parametrize("form", ["w16x16", "w8x8", "w8x16", "w4x16"])
+@pytest.mark.parametrize("form", ["w16x16", "w8x8", "w8x16"])
 def test_the_rows_layout_and_card_leave_the_segments_and_the_instruction_alone(form, n, k):
     segments = Problem(1, n, k).segments
     for rows in (1, 2, 3, 8, 9, 17, 33, 65, 129, 257, 513, 1025, 100_000):

@@ -4,7 +4,15 @@ import torch.nn.functional as F
 
 import samebits as sb
 from tests.support.asserts import assert_as_accurate, assert_near, assert_same_bits
-from tests.support.weights import FORMATS, FP8, dequantized, random_norm, random_weight, transposed_storage
+from tests.support.weights import (
+    FORMATS,
+    FP8,
+    TYPED_FORMATS,
+    dequantized,
+    random_norm,
+    random_weight,
+    transposed_storage,
+)
 
 BF16, F32 = torch.bfloat16, torch.float32
 FP8_FORMATS = FORMATS[1:4]
@@ -12,11 +20,10 @@ SHAPES = [(2, 136, 416), (20, 40, 1312), (130, 72, 1056)]
 
 
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
-@pytest.mark.parametrize("dtype", [BF16, torch.float16])
-@pytest.mark.parametrize("form", FORMATS[1:])
+@pytest.mark.parametrize(("form", "dtype"), [pair for pair in TYPED_FORMATS if pair[0] != "plain"])
 def test_quantized_weights_with_16_bit_inputs(device, form, dtype, m, n, k):
     x = torch.randn(m, k, device=device).to(dtype)
-    weight, real = random_weight(form, n, k, device)
+    weight, real = random_weight(form, n, k, device, dtype)
     assert_near(sb.linear(x, weight, out_dtype=F32), x.double() @ real.T, 1e-5)
 
 
@@ -58,13 +65,13 @@ def test_weights_stored_k_by_n(device, form, x_scale):
 @pytest.mark.parametrize(("offset", "spacing"), [(1, 1), (0, 3)])
 def test_mxfp4_at_odd_addresses(device, offset, spacing):
     x = torch.randn(5, 416, device=device).to(BF16)
-    weight, _ = random_weight("mxfp4", 72, 416, device)
-    blocks = weight.blocks.new_zeros(72, 208 * spacing + offset)[:, offset::spacing].copy_(
-        weight.blocks.flatten(1)
-    )
+    blocks = torch.randint(256, (72, 208 * spacing + offset), dtype=torch.uint8, device=device)[
+        :, offset::spacing
+    ]
+    scales = torch.randint(118, 123, (13, 72), dtype=torch.uint8, device=device).T
     got, want = (
-        sb.linear(x, w, out_dtype=F32)
-        for w in (sb.Mxfp4Weight(blocks, weight.scales.T.contiguous().T), weight)
+        sb.linear(x, sb.Mxfp4Weight(*pair), out_dtype=F32)
+        for pair in ((blocks, scales), (blocks.contiguous(), scales.contiguous()))
     )
     assert_same_bits(got, want)
 

@@ -9,6 +9,7 @@ import torch
 import samebits as sb
 from samebits.ops.linear import choice as linear_choice
 from samebits.ops.linear import rule as linear_rule
+from samebits.ops.linear import tiled_rule
 from samebits.ops.linear.rule import Tiling
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.backends import forget_plans
@@ -28,7 +29,11 @@ TILINGS = [
 @contextlib.contextmanager
 def tiled(tiling):
     forget_plans()
-    with mock.patch.object(linear_choice, "choose", lambda p, target: linear_rule.fit(tiling, p, target)):
+    with (
+        mock.patch.object(linear_choice, "choose", lambda p, target: linear_rule.fit(tiling, p, target)),
+        # A tiled weight is unpacked for these kernels.
+        mock.patch.object(tiled_rule, "choose", return_value=None),
+    ):
         yield
     forget_plans()
 
@@ -43,7 +48,7 @@ def tiled(tiling):
         ("fp8-row", None, True, False),
         ("fp8-block", "group", False, True),
         ("fp8-block", "group", False, False),
-        ("mxfp4", None, False, False),
+        ("nvfp4", None, False, False),
     ],
 )
 def test_tilings_agree(device, on_kernels, form, x_scale, transposed, gated):

@@ -35,6 +35,17 @@ def _fp8_linear(device):
     )
 
 
+def _tensors(*weights):
+    return [part for weight in weights for part in parts_of(weight) if isinstance(part, torch.Tensor)]
+
+
+def _tiled_linear(device, form, rows):
+    x, bias, residual = (_random(device, *shape) for shape in ((rows, 1024), (512,), (rows, 256)))
+    weight, _ = random_weight(form, 512, 1024, device)
+    inputs = [x, bias, residual, *_tensors(weight)]
+    return inputs, lambda: sb.linear(x, weight, bias, activation="swiglu", residual=residual)
+
+
 def _quantize(device):
     x, norm = _random(device, 3, 512), random_norm(512, device)
     return [x, norm.weight], lambda: sb.quantize(x, norm=norm)[0]
@@ -85,9 +96,8 @@ def _experts(device, form, tokens, **options):
         _random(device, *shape) for shape in ((tokens, 384), (tokens, 384), (9, 512), (9, 384))
     )
     weights, ids = torch.rand(tokens, 8, device=device).topk(2)
-    stored = [tensor for w in (gate_up, down) for tensor in parts_of(w) if isinstance(tensor, torch.Tensor)]
     options |= {"gate_up_bias": first, "down_bias": second, "residual": residual, "shared": 1}
-    inputs = [x, weights, ids, first, second, residual, *stored]
+    inputs = [x, weights, ids, first, second, residual, *_tensors(gate_up, down)]
     return inputs, lambda: sb.experts(x, gate_up, down, weights, ids, **options)
 
 
@@ -97,6 +107,9 @@ CALLS = {
     "long linear": lambda device: _linear(device, 8, 8192),
     "prefill linear": lambda device: _linear(device, 1000, 1024),
     "fp8 linear": _fp8_linear,
+    "packed linear": lambda device: _tiled_linear(device, "packed", 2),
+    "int4 linear": lambda device: _tiled_linear(device, "int4", 8),
+    "nvfp4 prefill linear": lambda device: _tiled_linear(device, "nvfp4", 300),
     "quantize": _quantize,
     "decode": lambda device: _attention(device, [1, 2]),
     "prefill": lambda device: _attention(device, [80, 7]),
@@ -111,5 +124,6 @@ CALLS = {
     "route": _route,
     "one token's experts": lambda device: _experts(device, "mxfp4", 1, activation="swiglu_oss"),
     "few tokens' experts": lambda device: _experts(device, "fp8-row", 5, x_scale="token", weigh="input"),
+    "packed experts": lambda device: _experts(device, "packed", 5),
     "prefill experts": lambda device: _experts(device, "plain", 300),
 }

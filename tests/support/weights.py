@@ -8,6 +8,10 @@ from samebits import formats
 FP8 = torch.float8_e4m3fn
 FORMATS = ["plain", "fp8-tensor", "fp8-row", "fp8-block", "mxfp4", "nvfp4", "int4", "packed"]
 TILED = FORMATS[-4:]
+FP16_FORMATS = FORMATS[:-1]
+TYPED_FORMATS = [(form, torch.bfloat16) for form in FORMATS] + [
+    (form, torch.float16) for form in FP16_FORMATS
+]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 
 
