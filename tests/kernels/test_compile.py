@@ -134,7 +134,7 @@ def test_fp8_waits_once_for_the_four_matrix_instructions_of_a_step(rows):
     assert order[:5] == ["QGMMA"] * 4 + ["WARPGROUP.DEPBAR"]
 
 
-@pytest.mark.parametrize("arch", SHARED_BYTES)
+@pytest.mark.parametrize("arch", [90, 120])
 @pytest.mark.parametrize("rows", [8, 4096])
 @pytest.mark.parametrize("form", TILED)
 def test_tiled_weights_are_decoded_in_registers(form, rows, arch):

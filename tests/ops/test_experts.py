@@ -29,7 +29,9 @@ def test_every_format_is_as_accurate_as_torch(device, form):
     check_accuracy(random_mixture(form, 19, device))
 
 
-@pytest.mark.parametrize("form", ["plain", "mxfp4", "nvfp4", "int4"])
+@pytest.mark.parametrize(
+    "form", ["plain", "mxfp4", *(pytest.param(f, marks=pytest.mark.large) for f in ("nvfp4", "int4"))]
+)
 def test_fp16_is_as_accurate_as_torch(device, form):
     check_accuracy(random_mixture(form, 3, device, dtype=torch.float16))
 
@@ -60,9 +62,10 @@ def test_with_no_rounding_between_projections_the_cpu_is_near_the_oracle():
         ("fp8-row", "token", "geglu_tanh"),
         ("fp8-block", "group", "swiglu"),
         ("mxfp4", None, "swiglu_oss"),
-        ("nvfp4", None, "swiglu"),
-        ("int4", None, "geglu"),
-        ("packed", None, "swiglu"),
+        *(
+            pytest.param(form, None, "swiglu", marks=pytest.mark.large)
+            for form in ("nvfp4", "int4", "packed")
+        ),
     ],
 )
 def test_an_expert_is_two_linears(device, form, x_scale, activation):

@@ -48,7 +48,7 @@ def tiled(tiling):
         ("fp8-row", None, True, False),
         ("fp8-block", "group", False, True),
         ("fp8-block", "group", False, False),
-        ("nvfp4", None, False, False),
+        pytest.param("nvfp4", None, False, False, marks=pytest.mark.large),
     ],
 )
 def test_tilings_agree(device, on_kernels, form, x_scale, transposed, gated):
