@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from samebits.formats import packing
 from samebits.ops.attention import rule as attention_rule
 from samebits.ops.launch import Launch, Target
 from tests.support import interpreter
@@ -53,6 +54,8 @@ def _interpreter():
         mock.patch.object(Launch, "start", interpreter.start),
         # With few lanes, a sequence short enough to interpret comes round to each of them again.
         mock.patch.object(attention_rule, "count_lanes", lambda problem: 8),
+        # The packing kernels have a block for each row, which is slow here. Their own tests undo this.
+        mock.patch.object(packing, "_survey_by_kernel", lambda bits, target: packing._survey_on_cpu(bits)),
     ):
         yield
 

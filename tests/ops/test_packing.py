@@ -4,11 +4,16 @@ import pytest
 import torch
 
 import samebits as sb
-from samebits.formats.packing import repack
+from samebits.formats.packing import _survey_by_kernel, repack
 from samebits.ops.unpack import unpack
 from tests.support.asserts import assert_same_bits
 from tests.support.backends import routed_to
 from tests.support.weights import any_bits, wild
+
+
+@pytest.fixture(autouse=True)
+def _kernels_even_in_the_interpreter(monkeypatch):
+    monkeypatch.setattr("samebits.formats.packing._survey_by_kernel", _survey_by_kernel)
 
 
 def tensors(packed):

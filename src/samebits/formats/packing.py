@@ -62,7 +62,7 @@ def _new_table(listed: int, data: torch.Tensor) -> torch.Tensor:
     Its length is part of a plan's key, so it is rounded to one that a model's layers are likely to share.
     """
     runs = data.numel() // (3 * PLANE_WORDS.value)
-    return data.new_zeros(min(next_power_of_2(listed + listed // 4 + 16), runs), PLANE_WORDS.value)
+    return data.new_zeros(min(next_power_of_2(max(listed + listed // 8, 16)), runs), PLANE_WORDS.value)
 
 
 def _survey(weight: torch.Tensor) -> _Survey:
