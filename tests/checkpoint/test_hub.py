@@ -71,8 +71,8 @@ def test_a_revision_is_pinned_and_its_commit_is_reported_until_the_weights_chang
 def test_a_refused_config_downloads_no_weights(hub):
     remote, snapshot = hub
     with edited_json(remote / "config.json") as config:
-        config["quantization_config"] = {"quant_method": "awq"}
-    with pytest.raises(ValueError, match="awq"):
+        config["quantization_config"] = {"quant_method": "bitsandbytes"}
+    with pytest.raises(ValueError, match="bitsandbytes"):
         load("someone/tiny", CPU)
     assert not list(snapshot.glob("*.safetensors"))
 

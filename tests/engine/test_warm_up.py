@@ -1,11 +1,13 @@
 """With no GPU: start-up asks for every kernel variant that requests go on to need."""
 
+from contextlib import nullcontext
+
 import pytest
 
 import samebits as sb
 from samebits.checkpoint import load
 from tests.support.checkpoints import CPU
-from tests.support.engines import VOCABULARY, save_model
+from tests.support.engines import VOCABULARY, packing_everything, save_model
 from tests.support.offline import listing_variants
 from tests.support.prompts import mixed_params, random_prompts
 
@@ -14,11 +16,13 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers
 
 
 @pytest.mark.parametrize(
-    ("drafter", "config"), [("none", {}), ("lookup", {}), ("model", {}), ("lookup", WINDOWED)]
+    ("drafter", "config", "packed"),
+    [("none", {}, False), ("lookup", {}, True), ("model", {}, False), ("lookup", WINDOWED, False)],
 )
-def test_no_variant_is_new_after_start_up(tmp_path, drafter, config):
+def test_no_variant_is_new_after_start_up(tmp_path, drafter, config, packed):
     """No kernel runs, so every token is 0 and every draft is right."""
-    model = load(save_model(tmp_path, max_position_embeddings=4096, **config), CPU)
+    with packing_everything() if packed else nullcontext():
+        model = load(save_model(tmp_path, max_position_embeddings=4096, **config), CPU, pack=packed)
     speculate = {"none": False, "lookup": "auto", "model": model}[drafter]
     llm = sb.LLM(model, speculate=speculate, max_batch=32, cache_tokens=1 << 15)
     if speculate:

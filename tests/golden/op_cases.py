@@ -142,7 +142,6 @@ def _penalties(draw):
     return [loaded(requests, 5000, draw.device).process(rows_of(requests, draw.device), logits)]
 
 
-
 FOUR_BIT = ("mxfp4", "nvfp4", "int4")
 QUANTIZED_INPUTS = [("fp8-tensor", 0.01), ("fp8-row", "token"), ("fp8-block", "group")]
 OPS = {

@@ -80,6 +80,7 @@ def test_penalties(arch):
         assert not re.search(r"fma\.rn|div\.(full|approx)", kernel.asm["ptx"])
 
 
+@pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_packing_and_looking_up(arch):
     weight = torch.zeros(64, 4096).bfloat16()
     packed = sb.pack(weight)
@@ -138,7 +139,7 @@ def test_fp8_waits_once_for_the_four_matrix_instructions_of_a_step(rows):
 @pytest.mark.parametrize("rows", [8, 4096])
 @pytest.mark.parametrize("form", TILED)
 def test_tiled_weights_are_decoded_in_registers(form, rows, arch):
-    weight, _ = random_weight(form, 512, 2048, "cpu")
+    weight, _ = random_weight(form, 1280, 2048, "cpu")
     with compiling_for(arch) as kernels:
         sb.linear(torch.empty(rows, 2048, dtype=torch.bfloat16), weight, activation="swiglu")
     if rows == 8 or arch == 90:

@@ -1,6 +1,7 @@
 """Packed BF16 and the 4-bit formats: their values, and that every kernel multiplies by just those."""
 
 import contextlib
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -8,10 +9,15 @@ import torch
 
 import samebits as sb
 from samebits import formats
+from samebits.formats.int4 import Int4Loader
+from samebits.formats.packed import PackedLoader
+from samebits.ops.launch import Target
 from samebits.ops.linear import tiled_rule
+from samebits.ops.linear.rule import Problem
 from samebits.ops.linear.tiled_rule import FewRows, ManyRows
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.backends import forget_plans
+from tests.support.offline import SHARED_BYTES
 from tests.support.weights import FP8, TILED, any_bits, random_experts, random_norm, random_weight, wild
 
 F32 = torch.float32
@@ -58,7 +64,7 @@ def test_packing_changes_no_bit_of_linear(device, n, k, rows):
 
 @pytest.mark.parametrize(("form", "dtype"), TYPED)
 def test_the_kernels_read_the_values_that_were_given(device, form, dtype):
-    """Times the identity, each sum is one weight. The first x is unaligned, so its weight is unpacked first."""
+    """Times the identity, each sum is one weight. The first x is unaligned, so the weight is unpacked."""
     weight, real = random_weight(form, 42, 160, device, dtype)
     assert_same_bits(formats.dequantize(weight) + 0.0, real.float() + 0.0)
     identity = torch.eye(160, 161, device=device).to(dtype)[:, :160]
@@ -146,14 +152,19 @@ def test_four_bit_experts_are_right_for_any_number_of_tokens(device, form):
 
 @pytest.mark.parametrize("group_size", [32, 64, 128])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_quantising_to_int4_errs_by_about_half_a_step(device, dtype, group_size):
+def test_quantising_to_int4_errs_less_than_levels_that_span_the_whole_group(device, dtype, group_size):
     weight = torch.randn(20, 300, device=device).to(dtype)
     weight[3], weight[4], weight[5, 7] = 0, weight[4].abs(), torch.inf
     real = formats.dequantize(sb.Int4Weight.quantize(weight, group_size))
     assert not real[5, :group_size].isfinite().any() and not real[3].any()
     for got, want in zip(real[6:].split(group_size, 1), weight[6:].float().split(group_size, 1), strict=True):
-        step = (want.amax(1) - want.amin(1)) / 15
-        assert ((got - want).abs().amax(1) <= 0.6 * step).all()
+        low, high = want.aminmax(dim=1, keepdim=True)
+        step = ((high - low) / 15).to(dtype).float()
+        zero = (-low / step).round()
+        plain = ((want / step).round() + zero).clamp(0, 15).sub(zero).mul(step).to(dtype)
+        ours, theirs = ((x - want).abs().pow(3).sum(1) for x in (got, plain))
+        # The search does not count the last rounding to 16 bits.
+        assert (ours <= 1.05 * theirs).all() and ours.sum() < theirs.sum()
 
 
 def test_bad_weights_are_named():
@@ -173,3 +184,15 @@ def test_bad_weights_are_named():
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             make()
+
+
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_every_shape_gets_a_ring_that_fits_or_is_unpacked(arch):
+    target = Target(arch, 132, SHARED_BYTES[arch])
+    for loader, n, rows in product((PackedLoader(), Int4Loader()), (16, 512, 4096, 6144, 99999), (1, 16, 32)):
+        problem = Problem(rows, n, 4096, loader)
+        if schedule := tiled_rule.choose(problem, target):
+            runs = schedule.unroll * schedule.stages * problem.segments
+            stored = 16 if loader.has_table else 4
+            assert runs * 128 * (schedule.block_n * stored // 8 + 2 * schedule.block_m) < target.shared_bytes
+        assert schedule or arch != 90

@@ -14,10 +14,13 @@ SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 
 
 @contextlib.contextmanager
-def _planning_for(arch, heard):
-    """Inside, ops on CPU tensors do not run. `heard` gets each launch, and what Triton compiled for it."""
+def _planning_for(arch, heard, device):
+    """Inside, ops on CPU tensors do not run. `heard` gets each launch, and what Triton compiled for it.
+
+    Triton keeps the kernels of each `device` number apart.
+    """
     driver = SimpleNamespace(
-        get_current_device=lambda: arch,
+        get_current_device=lambda: device,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
@@ -45,7 +48,7 @@ def compiling_for(arch):
         assert kernel.metadata.shared <= SHARED_BYTES[arch], launch.constants
         compiled.append(kernel)
 
-    with _planning_for(arch, check):
+    with _planning_for(arch, check, arch):
         yield compiled
 
 
@@ -58,7 +61,7 @@ def listing_variants(arch):
         variants.add((kernel.__name__, key))
 
     with (
-        _planning_for(arch, lambda launch, kernel: None),
+        _planning_for(arch, lambda launch, kernel: None, -arch),
         mock.patch.object(triton.JITFunction, "_do_compile", skip),
     ):
         yield variants

@@ -102,7 +102,8 @@ class LinearCase:
 
     def cublas(self, index: int) -> torch.Tensor:
         """The same product, for packed, 16-bit or per-tensor FP8 operands."""
-        weight, scale = self.matrices[index], self.weights[index].scale
+        # Every copy has the same scale, and cuBLAS needs it aligned as only the first is.
+        weight, scale = self.matrices[index], self.weights[0].scale
         if self.x_scale is None:
             return torch.nn.functional.linear(self.x, weight)
         return torch._scaled_mm(self.x, weight.T, self.x_scale, scale.view(()), out_dtype=self.out.dtype)

@@ -11,33 +11,30 @@ from samebits.models.spec import Layer, Projection, Weights
 from samebits.ops import launch
 from samebits.ops.linear import packing_rule
 
-# The projections that are given a norm along with their input, unless they are experts.
-_NORMED = ("mixer.qkv", "mixer.compress", "mixer.query", "mlp.gate_up")
-
 
 def pack_weights(weights: Weights) -> None:
     """Nothing may be running on them. A matrix that is packed already is left alone."""
     for layer in weights.layers:
         pack_layer(layer)
     tied = weights.head.weight is weights.embedding
-    _pack_field(weights.head, "weight", normed=True)
+    _pack_field(weights.head, "weight")
     if tied:
         object.__setattr__(weights, "embedding", weights.head.weight)
     elif isinstance(weights.head.weight, PackedWeight):
         # A lookup is one kernel either way, so the memory is saved at no cost.
-        _pack_field(weights, "embedding", normed=True)
+        _pack_field(weights, "embedding")
     torch.cuda.empty_cache()
 
 
 def pack_layer(layer: Layer) -> Layer:
-    packed = [_pack_field(projection, "weight", path in _NORMED) for path, projection in _projections(layer)]
+    packed = [_pack_field(projection, "weight") for projection in _projections(layer)]
     if any(packed):
         torch.cuda.empty_cache()
     return layer
 
 
 def packed_matrices(weights: Weights) -> list[PackedWeight]:
-    found = [projection.weight for layer in weights.layers for _, projection in _projections(layer)]
+    found = [projection.weight for layer in weights.layers for projection in _projections(layer)]
     every = dict.fromkeys([*found, weights.head.weight, weights.embedding])
     return [matrix for matrix in every if isinstance(matrix, PackedWeight)]
 
@@ -47,21 +44,21 @@ def table_addresses(weights: Weights) -> list[int]:
     return [matrix.parts().table.data_ptr() for matrix in packed_matrices(weights)]
 
 
-def _projections(record: Any, prefix: str = "") -> Iterator[tuple[str, Projection]]:
-    for field, value in vars(record).items():
+def _projections(record: Any) -> Iterator[Projection]:
+    for value in vars(record).values():
         if isinstance(value, Projection):
-            yield prefix + field, value
+            yield value
         elif dataclasses.is_dataclass(value):
-            yield from _projections(value, f"{prefix}{field}.")
+            yield from _projections(value)
 
 
-def _pack_field(record: Any, field: str, normed: bool) -> bool:
+def _pack_field(record: Any, field: str) -> bool:
     """The record itself is changed, so that whoever else holds it does not keep the plain tensor alive."""
     weight = getattr(record, field)
     if not isinstance(weight, torch.Tensor) or weight.dtype != torch.bfloat16:
         return False
     (*stack, n, k), target = weight.shape, launch.target_of(weight.device)
-    if not packing_rule.worth_packing(n, k, target, normed=normed and not stack, experts=bool(stack)):
+    if not packing_rule.worth_packing(n, k, target, experts=bool(stack)):
         return False
     # A tensor that was cut from a freed matrix's block would keep the rest of that block from the KV cache.
     torch.cuda.empty_cache()

@@ -41,7 +41,10 @@ def format_of(key: FormatKey) -> Format:
 
 def parts_of(weight: Any) -> Parts:
     """Anything but an encoded weight is taken for a plain one, whose check then names what is wrong."""
-    return weight.parts() if isinstance(weight, EncodedWeight) else Parts(PLAIN, weight)
+    # This runs on every call, and both the check for an abstract class and `Parts(...)` are slow.
+    if not isinstance(weight, torch.Tensor) and isinstance(weight, EncodedWeight):
+        return weight.parts()
+    return tuple.__new__(Parts, (PLAIN, weight, None, None, None))
 
 
 def stored_bytes(weight: Weight) -> int:

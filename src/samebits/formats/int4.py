@@ -87,7 +87,7 @@ class Int4Weight(TiledWeight):
         _need_codes("Int4Weight.codes", codes, 15)
         _need_codes("Int4Weight.zeros", zeros, 16)
 
-        stored_as = Int4(*codes.shape[-2:], int(group_size), scales.dtype)
+        stored_as = Int4(codes.shape[-2], codes.shape[-1], int(group_size), scales.dtype)
         rows = tiled.chunks(tiled.padded(codes, stored_as.runs * RUN.value))
         data = [tiled.by_unit(tiled.pack_nibbles(chunk)) for (chunk,) in rows]
         negated = -(zeros.to(scales.dtype) + OFFSETS[scales.dtype])

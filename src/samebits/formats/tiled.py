@@ -57,7 +57,7 @@ class TiledWeight(EncodedWeight):
 class TiledLoader(Loader):
     """The functions take tensors that broadcast together, with a plane's 16 words on the last axis.
 
-    `decode(planes, side, word, dtype, c)` takes a run's planes and its side words, and returns the four planes
+    `decode(planes, side, word, dtype, c)` takes a run's planes and side words, and returns the four planes
     of pairs. They are finite where the planes are zero, and the side words are zero or another run's.
 
     With `has_table`, a run has one more plane, which is zero for most. `find_in_table(p, side, run, word)`

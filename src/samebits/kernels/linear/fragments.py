@@ -21,13 +21,13 @@ def find_rows(tile: tl.tensor, index: tl.tensor, expert: tl.tensor, c: tl.conste
 
 @triton.jit
 def input_rows(p: tl.tuple, s: tl.tuple, m: tl.tensor) -> tl.tensor:
-    """Where rows m of x begin. Their stride is a multiple of 8, which Triton knows only of multiples of 16."""
+    """Where rows m of x begin. The arithmetic tells Triton that their stride is a multiple of 8."""
     return p.x + m.to(tl.int64) * (s.x[0] // 8 * 8)
 
 
 @gluon.constexpr_function
 def plane_layout(segments: int, rows: int, row_warps: int) -> gl.DistributedLinearLayout:
-    """For words [segments, rows, 16], or with no segments [rows, 16], in the threads that multiply by them."""
+    """For words [segments, rows, 16], or with no segments [rows, 16], in the threads that multiply them."""
 
     def powers(low: int, high: int) -> list[int]:
         return [1 << bit for bit in range(low.bit_length() - 1, high.bit_length() - 1)]
@@ -45,15 +45,28 @@ def plane_layout(segments: int, rows: int, row_warps: int) -> gl.DistributedLine
 
 @gluon.jit
 def as_operand(planes: tl.tuple, dtype: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
-    """Four planes of pairs [..., 16] as the values [..., 128] of their run. No value leaves its register."""
+    """Four planes of pairs [..., W] as the values [..., 8 W] of their run. No value leaves its register."""
     shape: gl.constexpr = planes[0].shape[:-1]
+    columns: gl.constexpr = 8 * planes[0].shape[-1]
     words = gl.join(gl.join(planes[0], planes[2]), gl.join(planes[1], planes[3]))
     halves = gl.inline_asm_elementwise(
         "mov.b32 $0, $1;", "=r,r,r", [gl.join(words, words)], dtype.value, True, 2
     )
     # The axes are rows, t, r, j and a pair's half. Columns count r, then j, then t.
-    ordered = gl.permute(gl.reshape(halves, [halves.numel // RUN, 4, 4, 4, 2]), [0, 2, 3, 1, 4])
-    return gl.convert_layout(gl.reshape(ordered, shape + [RUN]), layout, assert_trivial=True)
+    ordered = gl.permute(
+        gl.reshape(halves, [halves.numel // columns, 4, columns // 32, 4, 2]), [0, 2, 3, 1, 4]
+    )
+    return gl.convert_layout(gl.reshape(ordered, shape + [columns]), layout, assert_trivial=True)
+
+
+@gluon.jit
+def piece_of(plane: gl.tensor, piece: gl.constexpr, pieces: gl.constexpr) -> gl.tensor:
+    """Of words [rows, 16], those that hold one of 1, 2 or 4 equal pieces of the run."""
+    for level in gl.static_range(pieces // 2):
+        halves = gl.permute(gl.reshape(plane, [4 * plane.shape[0], 2, plane.shape[1] // 8]), [0, 2, 1])
+        half = gl.split(halves)[piece // (pieces // 2 >> level) % 2]
+        plane = gl.reshape(half, [plane.shape[0], plane.shape[1] // 2])
+    return plane
 
 
 @gluon.jit

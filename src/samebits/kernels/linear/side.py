@@ -17,7 +17,8 @@ def side_entry(p: tl.tuple, unit: tl.tensor, row: tl.tensor, run: tl.tensor, c: 
 
 @triton.jit
 def load_side(p: tl.tuple, unit: tl.tensor, row: tl.tensor, run: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    at, side = side_entry(p, unit, row, run, c), ()
+    at = side_entry(p, unit, row, run, c)
+    side: tl.tuple = ()
     for index in tl.static_range(tl.constexpr(c.loader.side_words)):
         side += (tl.load(at + index),)
     return side

@@ -25,7 +25,8 @@ from samebits.kernels.linear.fragments import (
     plane_layout,
     split_gates,
 )
-from samebits.kernels.linear.side import load_side, prefetch_side, side_entry
+from samebits.kernels.linear.prefetch import prefetch_runs
+from samebits.kernels.linear.side import load_side, side_entry
 from samebits.kernels.linear.tiled_epilogue import activated, load_sum_terms
 
 WEIGHT_LAYOUT = gl.constexpr(gl.SwizzledSharedLayout(4, 1, 1, [2, 1, 0]))
@@ -54,9 +55,7 @@ class TiledConfig(EpilogueConfig):
 class TiledFewRowsConfig(TiledConfig):
     row_warps: int  # that share a segment
     unroll: int  # runs to a stage
-    prefetch: int  # runs of each segment that go to L2 ahead of the PDL wait
-    early: bool  # the ring is filled with weights ahead of the wait
-    release_lead: int  # the next kernel may start this many iterations before the end, or with 0 at once
+    early: bool  # the ring is filled with weights ahead of the PDL wait
 
     @property
     def warps(self) -> int:
@@ -172,30 +171,23 @@ def _copy_inputs(
 
 
 @gluon.jit
-def _prefetch(p: tl.tuple, tile: gl.tensor, expert: gl.tensor, c: gl.constexpr) -> None:
-    """Ask L2 for the tile's side words and first runs."""
-    if c.prefetch:
-        # A warp issues its threads' requests one by one, so they are dealt out evenly.
-        threads: gl.constexpr = 32 * c.warps
-        thread = gl.arange(0, threads, gl.BlockedLayout([1], [32], [c.warps], [0]))
-        spacing: gl.constexpr = threads // c.block_n
-        unit, row = find_rows(tile, thread // spacing, expert, c)
-        prefetch_side(p, unit, row, thread % spacing == 0, c)
-        # Row r of a unit asks for the start of segment r.
-        run_words: gl.constexpr = c.loader.planes * UNIT * PLANE_WORDS
-        count = gl.minimum(c.runs - row * c.steps, min(c.prefetch, c.steps))
-        wanted = (thread % spacing == 0) & (row < c.segments)
-        at = p.weight + (unit * c.runs + row * c.steps) * run_words
-        pdl.prefetch(at, gl.where(wanted, count * run_words, 0), c)
-
-
-@gluon.jit
 def _find_job(routes: tl.tuple, tokens: gl.tensor, c: gl.constexpr) -> tl.tuple:
     """Every warp works it out for itself."""
     wide: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [1, c.warps], [1, 0])
     index = gl.arange(0, c.block_m, gl.SliceLayout(1, wide))
     slot = gl.arange(0, c.routing.slot_span, gl.SliceLayout(0, wide))
     return find_job(routes, gl.program_id(1), tokens, index, slot, gl.constexpr(c.routing))
+
+
+@gluon.jit
+def _multiply(
+    runs: tl.tuple, sides: tl.tuple, xs: tl.tuple, word: gl.tensor, acc: gl.tensor, c: gl.constexpr
+) -> gl.tensor:
+    dtype: gl.constexpr = xs[0].dtype
+    for i in gl.static_range(len(runs)):
+        values = c.loader.decode(runs[i], sides[i], word, dtype, c)
+        acc = mma_v2(as_operand(values, dtype, gl.DotOperandLayout(0, acc.type.layout, 2)), xs[i], acc)
+    return acc
 
 
 @gluon.jit
@@ -207,11 +199,21 @@ def _add_segments(sums: gl.tensor, layout: gl.constexpr, c: gl.constexpr) -> gl.
     return total
 
 
-@gluon.jit(do_not_specialize=["rows"])
+@gluon.jit(do_not_specialize=["rows", "prefetch", "release_at"])
 def tiled_few_rows_kernel(
-    p: LinearArgs, s: tl.tuple, rows: tl.int32, c: gl.constexpr, routes: tl.tuple
+    p: LinearArgs,
+    s: tl.tuple,
+    rows: tl.int32,
+    prefetch: tl.int32,
+    release_at: tl.int32,
+    c: gl.constexpr,
+    routes: tl.tuple,
 ) -> None:
-    """Axis 0 counts tiles of the weight. Axis 1 counts tiles of tokens, or with `routes` the jobs."""
+    """Axis 0 counts tiles of the weight. Axis 1 counts tiles of tokens, or with `routes` the jobs.
+
+    `prefetch` runs of each segment go to L2 ahead of the PDL wait. The next kernel may start after
+    `release_at` iterations.
+    """
     dtype: gl.constexpr = p.x.dtype.element_ty
     width: gl.constexpr = c.block_n * c.columns // c.n
     summed: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [c.segments, c.row_warps, 1], [1, 16, 8])
@@ -227,7 +229,7 @@ def tiled_few_rows_kernel(
     if c.routing is None:
         expert = tile * 0
         if not c.early:
-            _prefetch(p, tile, expert, c)
+            prefetch_runs(p, tile, expert, prefetch, c)
             pdl.wait(c)
         first = gl.program_id(1) * c.block_m
         x_row, m = (
@@ -240,7 +242,7 @@ def tiled_few_rows_kernel(
             # What is read ahead of the wait may be stale, so it only chooses what to prefetch.
             guess = _find_job(routes, rows, c)[0]
             if guess != NO_EXPERT:
-                _prefetch(p, tile, guess, c)
+                prefetch_runs(p, tile, guess, prefetch, c)
         pdl.wait(c)
         expert, pairs, exist = _find_job(routes, rows, c)
         if expert == NO_EXPERT:
@@ -266,27 +268,29 @@ def tiled_few_rows_kernel(
     side_rings = _allocate_rings(tiles, gl.int32, side_tile, SIDE_LAYOUT)
     input_rings = _allocate_rings(tiles, dtype, input_tile, INPUT_LAYOUT)
 
-    # All stages but one are on their way before the loop begins.
-    ahead: gl.constexpr = min(c.stages - 1, c.iterations)
-    # With a table, a stage has the side words of the stage that is copied while it is read.
+    ahead: gl.constexpr = c.stages
+    # With a table, a stage has the side words of the stage that will replace it.
     side_lead: gl.constexpr = ahead * c.loader.has_table
     first_sides: tl.tuple = ()
     for step in gl.static_range(side_lead * tiles):
         first_sides += (load_side(p, unit, row, first_run + step, c),)
-    for turn in gl.static_range(ahead):
-        _copy_weights(weight_rings, words, first_run, turn, turn, c)
-        _copy_sides(p, side_rings, tile, expert, turn + side_lead, turn, c)
-    for turn in gl.static_range(side_lead):
-        _copy_table(p, table_rings, first_sides[turn * tiles :], first_run, word, turn, turn, c)
     if c.early:
-        _prefetch(p, tile, expert, c)
+        for turn in gl.static_range(ahead):
+            _copy_weights(weight_rings, words, first_run, turn, turn, c)
+            _copy_sides(p, side_rings, tile, expert, turn + side_lead, turn, c)
+        for turn in gl.static_range(side_lead):
+            _copy_table(p, table_rings, first_sides[turn * tiles :], first_run, word, turn, turn, c)
+        prefetch_runs(p, tile, expert, prefetch, c)
         pdl.wait(c)
     for turn in gl.static_range(ahead):
         _copy_inputs(input_rings, inputs, k, x_live, turn, turn, c)
+        if not c.early:
+            _copy_weights(weight_rings, words, first_run, turn, turn, c)
+            _copy_sides(p, side_rings, tile, expert, turn + side_lead, turn, c)
+            if c.loader.has_table:
+                _copy_table(p, table_rings, first_sides[turn * tiles :], first_run, word, turn, turn, c)
         async_copy.commit_group()
-    release_at: gl.constexpr = max(c.iterations - c.release_lead, 0) if c.release_lead else 0
-    if not release_at:
-        pdl.release(c)
+    pdl.release_if(release_at == 0, c)
 
     column = (tile * width + gl.arange(0, width, gl.SliceLayout(1, output)))[:, None]
     m, live = m[None, :], live[None, :]
@@ -294,13 +298,16 @@ def tiled_few_rows_kernel(
     output_terms = load_output_terms(p, s, column, m, live, c)
 
     acc = gl.full([c.segments, c.block_n, c.block_m], 0.0, gl.float32, summed)
-    stage, free = 0, c.stages - 1
+    stage = 0
     for turn in range(c.iterations):
         async_copy.wait_group(ahead - 1)
         block_barrier()
-        runs, sides, xs = (), (), ()
+        runs: tl.tuple = ()
+        sides: tl.tuple = ()
+        xs: tl.tuple = ()
         for i in gl.static_range(tiles):
-            planes, side = (), ()
+            planes: tl.tuple = ()
+            side: tl.tuple = ()
             for plane in gl.static_range(gl.constexpr(c.loader.planes)):
                 planes += (weight_rings[i * c.loader.planes + plane].index(stage).load(stored),)
             if c.loader.has_table:
@@ -309,18 +316,16 @@ def tiled_few_rows_kernel(
                 side += (side_rings[i].index(stage).slice(index, 1, 2).load(stored),)
             x = input_rings[i].index(stage).permute([0, 2, 1]).load(gl.DotOperandLayout(1, summed, 2))
             runs, sides, xs = runs + (planes,), sides + (side,), xs + (x,)
-        if ahead < c.iterations:
-            _copy_weights(weight_rings, words, first_run, turn + ahead, free, c)
-            _copy_sides(p, side_rings, tile, expert, turn + ahead + side_lead, free, c)
-            _copy_table(p, table_rings, sides, first_run, word, turn + ahead, free, c)
-            _copy_inputs(input_rings, inputs, k, x_live, turn + ahead, free, c)
+        acc = _multiply(runs, sides, xs, word, acc, c)
+        if ahead < c.iterations and turn + ahead < c.iterations:
+            block_barrier()
+            _copy_weights(weight_rings, words, first_run, turn + ahead, stage, c)
+            _copy_sides(p, side_rings, tile, expert, turn + ahead + side_lead, stage, c)
+            _copy_table(p, table_rings, sides, first_run, word, turn + ahead, stage, c)
+            _copy_inputs(input_rings, inputs, k, x_live, turn + ahead, stage, c)
         async_copy.commit_group()
-        for i in gl.static_range(tiles):
-            values = c.loader.decode(runs[i], sides[i], word, dtype, c)
-            acc = mma_v2(as_operand(values, dtype, gl.DotOperandLayout(0, summed, 2)), xs[i], acc)
-        if release_at:
-            pdl.release_if(turn + 1 == release_at, c)
-        free, stage = stage, gl.where(stage == c.stages - 1, 0, stage + 1)
+        pdl.release_if(turn + 1 == release_at, c)
+        stage = gl.where(stage == c.stages - 1, 0, stage + 1)
     async_copy.wait_group(0)
 
     sums = [_add_segments(part, folded, c) for part in split_gates(acc, c)]

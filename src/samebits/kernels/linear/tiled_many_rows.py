@@ -1,8 +1,8 @@
-"""`linear`, or a projection of `experts`, on tiled weights and many rows of x, for Hopper.
+"""`linear`, or a projection of `experts`, on tiled weights and many rows of x. It needs Hopper.
 
-The sums are those of `product.py`. A block stays on its SM and takes one tile after another. Its loading warps
-fill a ring in shared memory. Each of its one or two other warp groups decodes 64 weight rows into the register
-operand of `wgmma`, so one group decodes while the other's instructions run.
+The sums are those of `product.py`. A block stays for many tiles, and its loading warps keep a ring in shared
+memory full. Each of its one or two other warp groups decodes 64 weight rows into the register operand of
+`wgmma`, so one group decodes while the other's instructions run.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from samebits.kernels import pdl
+from samebits.kernels import pairs, pdl
 from samebits.kernels.experts.jobs import HEADER, NO_EXPERT, pair_weight
 from samebits.kernels.gluon import (
     async_copy,
@@ -33,9 +33,11 @@ from samebits.kernels.linear.fragments import (
     as_operand,
     find_rows,
     input_rows,
+    piece_of,
     plane_layout,
     split_gates,
 )
+from samebits.kernels.linear.prefetch import prefetch_runs
 from samebits.kernels.linear.side import load_side, load_table_plane, prefetch_side
 from samebits.kernels.linear.tiled_epilogue import activated, load_sum_terms
 from samebits.kernels.linear.tiled_few_rows import TiledConfig
@@ -43,7 +45,7 @@ from samebits.kernels.linear.tiled_few_rows import TiledConfig
 GROUP_ROWS = tl.constexpr(64)
 # Token tiles that sweep the weight together, so that it comes from L2 for all but the first.
 BAND = tl.constexpr(16)
-# The copy engine's view of the weights is [experts, pairs of units, 2, words]. A pair is a gate and an up unit.
+# TMA sees the weights as [experts, pairs of units, 2, words]. If gated, a pair is a gate and an up unit.
 WEIGHT_BLOCK = (1, GROUP_ROWS.value // UNIT.value // 2, 2, UNIT.value * PLANE_WORDS.value)
 WEIGHT_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(0, 32, 4))
 INPUT_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
@@ -55,6 +57,7 @@ class TiledManyRowsConfig(TiledConfig):
 
     groups: int
     spread: bool  # each segment is a piece of work of its own, whose sums `fold_kernel` adds
+    pieces: int  # of a run, which are decoded and multiplied in turn
     gathers: bool  # x's rows come one by one, and not by the copy engine
 
 
@@ -204,25 +207,55 @@ def _finish(
         parts = split_gates(acc, c)
         layout: gl.constexpr = parts[0].type.layout
         column = tile * width + gl.arange(0, width, gl.SliceLayout(1, layout))[:, None]
-        pairs, exist = _find_tokens(
+        tokens, exist = _find_tokens(
             work, gl.arange(0, c.block_m, gl.SliceLayout(0, layout))[None, :], rows, routes, c
         )
         weighs: gl.constexpr = c.routing is not None and routes.weights is not None
         share = (
             pair_weight(
-                routes, pairs // c.routing.slots, pairs % c.routing.slots, exist, gl.constexpr(c.routing)
+                routes, tokens // c.routing.slots, tokens % c.routing.slots, exist, gl.constexpr(c.routing)
             )
             if weighs
             else None
         )
         y = activated(
-            p, parts, load_sum_terms(p, s, routes, work.expert, column, pairs, exist, c), share, column, c
+            p, parts, load_sum_terms(p, s, routes, work.expert, column, tokens, exist, c), share, column, c
         )
         if p.residual is None and p.out.dtype.element_ty.primitive_bitwidth == 16:
             # Nothing but the rounding is left, and it halves what goes through shared memory.
             y = y.to(p.out.dtype.element_ty)
         terms = load_output_terms(p, s, tile * width + index, m, live, c)
         store(p, s, gl.convert_layout(y, output), terms, tile * width + index, m, live, c)
+
+
+@gluon.jit
+def _multiply_run(
+    planes: tl.tuple,
+    side: tl.tuple,
+    word: gl.tensor,
+    x: gl.shared_memory_descriptor,
+    acc: gl.tensor,
+    use_acc: gl.tensor,
+    filled: gl.shared_memory_descriptor,
+    phase: gl.tensor,
+    c: gl.constexpr,
+) -> gl.tensor:
+    """Each piece of the run is decoded while those before it are multiplied."""
+    dtype: gl.constexpr = x.dtype
+    layout: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
+    width: gl.constexpr = RUN // c.pieces
+    for piece in gl.static_range(gl.constexpr(c.pieces)):
+        if piece:
+            # This wait ends at once. Its loop keeps ptxas from moving all the decoding ahead of the products.
+            mbarrier.wait(filled, phase)
+        # The whole run is decoded from a copy, and the compiler drops what this piece does not use.
+        whole = c.loader.decode([pairs.copy(plane) for plane in planes], side, word, dtype, c)
+        values = as_operand(
+            [piece_of(plane, piece, gl.constexpr(c.pieces)) for plane in whole], dtype, layout
+        )
+        columns = x.slice(piece * width, width, 1).permute([1, 0])
+        acc = warpgroup_mma(values, columns, acc, use_acc=use_acc if piece == 0 else True, is_async=True)
+    return warpgroup_mma_wait(0, [acc])
 
 
 @gluon.jit
@@ -237,7 +270,6 @@ def _multiply(
     group: gl.constexpr,
     c: gl.constexpr,
 ) -> None:
-    dtype: gl.constexpr = p.x.dtype.element_ty
     folds: gl.constexpr = c.segments > 1 and not c.spread
     summed: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, c.block_m, 16])
     stored: gl.constexpr = plane_layout(0, GROUP_ROWS, 4)
@@ -262,6 +294,8 @@ def _multiply(
             total = acc
             for start in range(work.first_run, end, c.steps):
                 for run in range(start, gl.minimum(start + c.steps, end)):
+                    next_listed = load_table_plane(p, next_side, run + 1, word, c)
+                    later_side = load_side(p, unit, row, run + 2, c)
                     mbarrier.wait(ring.filled.index(stage), phase)
                     if c.gathers:
                         fence_async_shared()
@@ -269,29 +303,32 @@ def _multiply(
                     for plane in gl.static_range(gl.constexpr(c.loader.planes)):
                         words = ring.weights.index((stage * c.groups + group) * c.loader.planes + plane)
                         planes += (words.reshape([GROUP_ROWS, PLANE_WORDS]).load(stored),)
-                    values = as_operand(
-                        c.loader.decode(planes + listed, side, word, dtype, c),
-                        dtype,
-                        gl.DotOperandLayout(0, summed, 2),
+                    acc = _multiply_run(
+                        planes + listed,
+                        side,
+                        word,
+                        ring.inputs.index(stage),
+                        acc,
+                        run > start,
+                        ring.filled.index(stage),
+                        phase,
+                        c,
                     )
-                    x = ring.inputs.index(stage).permute([1, 0])
-                    running = warpgroup_mma(values, x, acc, use_acc=run > start, is_async=True)
-                    side, next_side = next_side, load_side(p, unit, row, run + 2, c)
-                    listed = load_table_plane(p, side, run + 1, word, c)
-                    acc, _ = warpgroup_mma_wait(0, [running, values])
                     mbarrier.arrive(ring.emptied.index(stage))
+                    side, next_side, listed = next_side, later_side, next_listed
                     stage, phase = _advance(stage, phase, c)
                 if folds:
                     total += acc
             _finish(p, s, total if folds else acc, tile, work, rows, routes, sums, c)
 
 
-@gluon.jit(do_not_specialize=["rows", "jobs"])
+@gluon.jit(do_not_specialize=["rows", "jobs", "prefetch"])
 def tiled_many_rows_kernel(
     p: LinearArgs,
     s: tl.tuple,
     rows: tl.int32,
     jobs: tl.int32,
+    prefetch: tl.int32,
     c: gl.constexpr,
     weight_tiles: tl.tensor_descriptor,
     x_tiles: tl.tensor_descriptor,
@@ -311,9 +348,15 @@ def tiled_many_rows_kernel(
     for stage in gl.static_range(gl.constexpr(c.stages)):
         mbarrier.init(ring.filled.index(stage), 1 + (32 * loaders if c.gathers else 0))
         mbarrier.init(ring.emptied.index(stage), c.groups)
+    if c.routing is None:
+        work = _find_work(gl.program_id(0), jobs, routes, c)
+        for group in gl.static_range(gl.constexpr(c.groups)):
+            prefetch_runs(
+                p, work.tile + group, work.expert, gl.where(work.job == 0, prefetch, 0), c, work.segment
+            )
     pdl.wait(c)
     pdl.release(c)
-    loader_registers: gl.constexpr = 88 if c.gathers else 40
+    loader_registers: gl.constexpr = 88 if c.gathers else 24
     if c.groups == 1:
         gl.warp_specialize(
             [
@@ -331,5 +374,5 @@ def tiled_many_rows_kernel(
                 (_load, (p, s, rows, jobs, routes, ring, weight_tiles, x_tiles, c)),
             ],
             [4, loaders],
-            [208 if c.gathers else 232, loader_registers],
+            [208 if c.gathers else 240, loader_registers],
         )

@@ -137,9 +137,9 @@ class _Projection:
         shares_a_scale = (
             isinstance(weights.scale, Meta) and weights.scale.shape.numel() == 1 < weights.data.shape[0]
         )
-        scale = (weights.scale, None) if shares_a_scale else _one_expert(weights.scale)
+        one_scale = (weights.scale, None) if shares_a_scale else _one_expert(weights.scale)
         (data, scale, bias), self.steps = zip(
-            _one_expert(weights.data), scale, _one_expert(bias), strict=True
+            _one_expert(weights.data), one_scale, _one_expert(bias), strict=True
         )
         self.quantize = plan_norm_quantize(x, None, None, (None, quantize, options.pdl)) if quantize else None
         x, x_scale = (self.quantize.out, self.quantize.scales) if self.quantize else (x, None)
@@ -157,7 +157,7 @@ class _Projection:
         config = ProjectionConfig(**product_fields(p, self.options, schedule, target), routing=jobs.routing)
         launch = Launch(
             experts_kernel,
-            (cdiv(p.n, config.block_n) * jobs.count,),
+            (cdiv(p.n, config.block_n) * jobs.total,),
             (strides, jobs.tokens, schedule.prefetch if 1 in strides.weight else 0, config),
             m.out.device,
             target,
@@ -170,7 +170,7 @@ class _Projection:
         self, tiling: Tiling, late: bool, jobs: tiled.Jobs, strides: LinearArgs, target: Target
     ) -> _Product:
         (x, weights, bias, out), p = self._given, self.problem
-        if tiled_rule.can_run(p, is_aligned(x, strides.x)) and jobs.count <= MAX_GRID_HEIGHT:
+        if tiled_rule.can_run(p, is_aligned(x, strides.x)) and jobs.total <= MAX_GRID_HEIGHT:
             schedule = tiled_rule.for_experts(p, jobs.routing, target)
             m = self.args._replace(weight=weights.data)
             return _Product(

@@ -1,6 +1,7 @@
 """From the checked arguments of `linear` to its kernel launches."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +41,7 @@ class Descriptor(TensorDescriptor):
         """`_fits_tma` has checked, once for the plan, what Triton would check on every call."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class _ManyRows:
     main: Launch
     layouts: tuple[TmaLayout, TmaLayout] | None  # of the weight and of x, if they come by TMA

@@ -93,15 +93,17 @@ def linear(
 def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
     """Takes a `LinearArgs` and an `Options`, or bare tuples in their order, which cost less to make."""
     plan = _plan(describe(args), options)
-    x, x_scale, norm_weight, *operands, out = args
+    x, out = args[0], args[-1]
     if out is None:
         out = allocate(plan.out)
+        args = (*args[:-1], out)
     elif out.data_ptr() == x.data_ptr() and out.numel():
         raise ValueError("out is x; it must be another tensor, since x is read while out is written")
     if plan.prologue is not None:
-        (x, x_scale), norm_weight = plan.prologue.run(x, norm_weight, x_scale, None), None
+        _, x_scale, norm_weight, *rest = args
+        args = (*plan.prologue.run(x, norm_weight, x_scale, None), None, *rest)
     if plan.product is not None:
-        plan.product((x, x_scale, norm_weight, *operands, out))
+        plan.product(args)
     return out
 
 
@@ -115,7 +117,7 @@ def _weight_parts(a: LinearArgs, o: Options) -> Parts:
     return Parts(o.format, a.weight, a.weight_scale, a.weight_side, a.weight_table)
 
 
-def _run_unpacked(unpacking: tiled.Unpacking, product: Callable[..., None], args: tuple[Any, ...]) -> None:
+def _run_unpacked(unpacking: tiled.Unpacking, product: Any, args: tuple[Any, ...]) -> None:
     a = LinearArgs(*args)
     matrix = unpacking.run(a.weight, a.weight_side, a.weight_table)
     product(a._replace(weight=matrix, weight_side=None, weight_table=None))

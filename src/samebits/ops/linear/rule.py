@@ -14,7 +14,7 @@ from samebits.ops.launch import Target, cdiv, next_power_of_2
 # The widest N of each class, with the segments that give it a whole number of waves of 64-row blocks.
 SEGMENTS_BY_WIDTH = {1024: 8, 3583: 4, 4224: 2, 7167: 4, 8448: 1, 12800: 2, 1 << 31: 1}
 # Decoding 4-bit weights as fast as they arrive takes more warps, and a segment is what gives a row more.
-FOUR_BIT_SEGMENTS = {4224: 8, 8448: 4, 16384: 2, 1 << 31: 1}
+FOUR_BIT_SEGMENTS = {2048: 8, 8448: 4, 16384: 2, 1 << 31: 1}
 # Row counts of one class share a tiling, and so a compiled kernel, or two if only some can use TMA.
 ROW_CLASSES = (8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 # Quantised dots give other bits on smaller tiles than these, which Hopper runs by another instruction.

@@ -1,5 +1,6 @@
 """The launches of `linear` and `experts` on tiled weights, and of the kernel that unpacks such a weight."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -33,19 +34,21 @@ class _Descriptor(TensorDescriptor):
         """The plan has checked what Triton would check on every call."""
 
 
-class _FewRows(NamedTuple):
+@dataclass(frozen=True)
+class _FewRows:
     main: Launch
 
     def __call__(self, args: tuple[Any, ...], routes: Any = None) -> None:
         self.main(args, routes)
 
 
-class _ManyRows(NamedTuple):
+@dataclass(frozen=True)
+class _ManyRows:
     main: Launch
     weight_layout: TmaLayout
     x_layout: TmaLayout | None
-    fold: Launch | None = None
-    sums: Meta | None = None
+    fold: Launch | None
+    sums: Meta | None
 
     def __call__(self, args: tuple[Any, ...], routes: Any = None) -> None:
         a = LinearArgs(*args)
@@ -62,7 +65,7 @@ class Jobs(NamedTuple):
 
     routing: Routing
     tokens: int
-    count: int
+    total: int
 
 
 def _weight_layout(data: Meta, p: Problem) -> TmaLayout:
@@ -84,27 +87,44 @@ def plan_launches(
     target: Target,
     jobs: Jobs | None = None,
 ) -> _FewRows | _ManyRows:
-    """What to call with the arguments, and for `jobs` with their routes. Then `m.weight` is the whole stack."""
+    """What to call with the arguments. With `jobs` it also takes routes, and `m.weight` is the stack."""
     block_n = schedule.block_n if isinstance(schedule, FewRows) else GROUP_ROWS.value
     fields = epilogue_fields(p, o, block_n, schedule.block_m, target)
     fields |= {"k": p.k, "segment": p.segment, "routing": jobs and jobs.routing}
-    rows, count = (jobs.tokens, jobs.count) if jobs else (p.rows, cdiv(p.rows, schedule.block_m))
+    rows, count = (jobs.tokens, jobs.total) if jobs else (p.rows, cdiv(p.rows, schedule.block_m))
     if isinstance(schedule, FewRows):
-        stages = min(schedule.stages, cdiv(p.segment, RUN.value * schedule.unroll) + 1)
-        early = p.early and fields["pdl"] and not jobs
-        few = TiledFewRowsConfig(**fields | schedule._asdict() | {"stages": stages, "early": early})
-        grid, constants = (cdiv(p.n, block_n), count), (strides, rows, few)
+        iterations = cdiv(p.segment, RUN.value * schedule.unroll)
+        few = TiledFewRowsConfig(
+            **fields,
+            stages=min(schedule.stages, iterations),
+            row_warps=schedule.row_warps,
+            unroll=schedule.unroll,
+            early=p.early and fields["pdl"] and not jobs,
+        )
+        release_at = max(iterations - schedule.release_lead, 0) if schedule.release_lead else 0
+        grid, constants = (cdiv(p.n, block_n), count), (strides, rows, schedule.prefetch, release_at, few)
         return _FewRows(Launch(tiled_few_rows_kernel, grid, constants, m.out.device, target, warps=few.warps))
 
     spread, gathers = schedule.spread and p.segments > 1, jobs is not None or rows < schedule.block_m
-    many = TiledManyRowsConfig(**fields | schedule._asdict() | {"spread": spread, "gathers": gathers})
+    many = TiledManyRowsConfig(
+        **fields,
+        stages=schedule.stages,
+        groups=schedule.groups,
+        spread=spread,
+        pieces=1 if p.loader.four_bit else 2,
+        gathers=gathers,
+    )
     work = count * cdiv(p.n, schedule.groups * block_n) * (p.segments if spread else 1)
     main = Launch(
-        tiled_many_rows_kernel, (min(work, target.sms),), (strides, rows, count, many), m.out.device, target
+        tiled_many_rows_kernel,
+        (min(work, target.sms),),
+        (strides, rows, count, schedule.prefetch, many),
+        m.out.device,
+        target,
     )
     x_layout = None if gathers else TmaLayout([rows, p.k], list(strides.x), [schedule.block_m, RUN.value])
-    launches = _ManyRows(main, _weight_layout(m.weight, p), x_layout)
-    return _ManyRows(*launches[:3], *plan_fold(m, strides, p, o, target)) if spread else launches
+    fold, sums = plan_fold(m, strides, p, o, target) if spread else (None, None)
+    return _ManyRows(main, _weight_layout(m.weight, p), x_layout, fold, sums)
 
 
 class Unpacking(NamedTuple):
