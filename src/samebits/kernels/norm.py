@@ -1,4 +1,4 @@
-"""RMSNorm and FP8 quantisation of rows: alone in `rows_kernel`, or as the prologue of `linear`.
+"""RMSNorm and FP8 quantisation of rows: alone in `norm_kernel`, or as the prologue of `linear`.
 
 Both call the same helpers, which is what makes fusing them a matter of schedule. The helpers read
 `x`, `norm_weight` and `x_scale` from the kernel's pointers `p` and strides `s`.
@@ -15,12 +15,12 @@ from samebits.kernels.conversions import narrow, read_scale, scale_for, unscale
 from samebits.kernels.reductions import tree_sum
 
 GROUP = tl.constexpr(128)
-LANES = tl.constexpr(1024)
+PARTIAL_SUMS = tl.constexpr(1024)
 # A row of up to this many columns is read once, and stays in registers.
 SPAN = tl.constexpr(16384)
 
 
-class RowsArgs(NamedTuple):
+class NormArgs(NamedTuple):
     x: Any
     norm_weight: Any
     x_scale: Any
@@ -28,7 +28,7 @@ class RowsArgs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RowsConfig:
+class NormConfig:
     k: int
     eps: float | None
     quantize: str | None  # "static", "token" or "group"
@@ -38,7 +38,7 @@ class RowsConfig:
 
 @triton.jit
 def inverse_rms(squares: tl.tensor, width: tl.constexpr, eps: tl.constexpr) -> tl.tensor:
-    """1 / sqrt(mean + eps) of each row of [R, lanes] sums of squares."""
+    """1 / sqrt(mean + eps) of each row of [R, partials] sums of squares."""
     return tl.rsqrt(tl.fma(tree_sum(squares), 1.0 / width, eps))
 
 
@@ -74,11 +74,11 @@ def _load_span(
     p: tl.tuple, s: tl.tuple, m: tl.tensor, live: tl.tensor, start: tl.tensor, c: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:
     """SPAN columns of x and of the norm's weight, as tiles whose loads are all in flight at once."""
-    lanes: tl.constexpr = min(LANES, max(triton.next_power_of_2(c.k), GROUP))
+    partials: tl.constexpr = min(PARTIAL_SUMS, max(triton.next_power_of_2(c.k), GROUP))
     tiles: tl.tuple = ()
     weights: tl.tuple = ()
-    for i in tl.static_range(triton.cdiv(min(c.k, SPAN), lanes)):
-        k = start + i * lanes + tl.arange(0, lanes)[None, :]
+    for i in tl.static_range(triton.cdiv(min(c.k, SPAN), partials)):
+        k = start + i * partials + tl.arange(0, partials)[None, :]
         tiles += (load_rows(p, s, m, k, live[:, None] & (k < c.k), None, c),)
         if c.eps is not None:
             weights += (_load_norm(p, s, k, c),)
@@ -111,7 +111,7 @@ def _raise_peak(peak: tl.tensor, tiles: tl.tuple) -> tl.tensor:
 def row_statistics(p: tl.tuple, s: tl.tuple, m: tl.tensor, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
     """Each row's inverse RMS and per-token scale, or 0 where not in use, and its first span, normalised.
 
-    Lane j adds the squares of columns j, j + 1024, ...; then a tree adds the lanes.
+    Partial sum j has the squares of columns j, j + 1024, ...; then a tree adds the partial sums.
     """
     rstd, scale = 0.0, 0.0
     span = _load_span(p, s, m, live, 0, c)
@@ -159,25 +159,25 @@ def _store_span(
     start: tl.tensor,
     c: tl.constexpr,
 ) -> None:
-    lanes: tl.constexpr = tiles[0].shape[1]
-    groups: tl.constexpr = lanes // GROUP
+    partials: tl.constexpr = tiles[0].shape[1]
+    groups: tl.constexpr = partials // GROUP
     for i in tl.static_range(len(tiles)):
-        x, first = tiles[i], start + i * lanes
+        x, first = tiles[i], start + i * partials
         if c.quantize == "group":
             x = tl.reshape(x, [c.block_m * groups, GROUP])
             scales = scale_for(tl.max(tl.abs(x.to(tl.float32)), 1))
-            x = tl.reshape(encode(x, scales, p.out.dtype.element_ty), [c.block_m, lanes])
+            x = tl.reshape(encode(x, scales, p.out.dtype.element_ty), [c.block_m, partials])
             g = first // GROUP + tl.arange(0, groups)[None, :]
             at = p.x_scale + m[:, None] * s.x_scale[0] + g * s.x_scale[1]
             tl.store(at, tl.reshape(scales, [c.block_m, groups]), live[:, None] & (g * GROUP < c.k))
         elif c.quantize is not None:
             x = encode(x, scale, p.out.dtype.element_ty)
-        k = first + tl.arange(0, lanes)[None, :]
+        k = first + tl.arange(0, partials)[None, :]
         tl.store(p.out + m[:, None] * s.out[0] + k.to(tl.int64) * s.out[1], x, live[:, None] & (k < c.k))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def rows_kernel(p: RowsArgs, s: tl.tuple, rows: tl.int32, c: tl.constexpr) -> None:
+def norm_kernel(p: NormArgs, s: tl.tuple, rows: tl.int32, c: tl.constexpr) -> None:
     """out [rows, K] = x, normalised and then quantised as `c` says. Found scales go to `x_scale`."""
     pdl.release(c)
     prefetch_norm(p, s, c)

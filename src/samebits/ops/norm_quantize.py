@@ -10,7 +10,7 @@ import torch
 
 from samebits.cpu.norm import rms_norm
 from samebits.cpu.quantize import quantize_rows
-from samebits.kernels.norm import GROUP, LANES, RowsArgs, RowsConfig, rows_kernel
+from samebits.kernels.norm import GROUP, PARTIAL_SUMS, NormArgs, NormConfig, norm_kernel
 from samebits.operands import FLOATS, FP8
 from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example, example
@@ -44,7 +44,7 @@ class Options(NamedTuple):
 
 
 def run(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Tensor, Any]:
-    """Return the output and its scale. `args` and `options` are in the order of `RowsArgs` and `Options`."""
+    """Return the output and its scale. `args` and `options` are in the order of `NormArgs` and `Options`."""
     return _plan(describe(args), options).run(*args)
 
 
@@ -124,19 +124,19 @@ def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> NormQuantizePlan:
     x_stride, out_stride = x.row_stride(leading), out.row_stride(leading)
     if x_stride is None or out_stride is None:
         return NormQuantizePlan(options, out, scales, uneven=True)
-    strides = RowsArgs(
+    strides = NormArgs(
         (x_stride, x.strides[-1]),
         weight and weight.strides,
         (scales.shape[-1], 1) if scales else (0, 0),
         (out_stride, out.strides[-1]),
     )
-    config = RowsConfig(
-        k, eps, mode, max(LANES.value // max(next_power_of_2(k), GROUP.value), 1), target.overlaps(pdl)
+    config = NormConfig(
+        k, eps, mode, max(PARTIAL_SUMS.value // max(next_power_of_2(k), GROUP.value), 1), target.overlaps(pdl)
     )
     grid = (cdiv(rows, config.block_m),)
     # A few rows are spread over many threads, for latency. Many rows keep their loads 16 bytes wide.
     warps = min(max(next_power_of_2(k) // 512, 4), 16) if rows <= 128 else 4 if k <= 8192 else 8
     registers = min(LATENCY_REGISTERS, 2048 // warps)
     constants = (strides, rows, config)
-    kernel = Launch(rows_kernel, grid, constants, device, target, warps=warps, registers=registers)
+    kernel = Launch(norm_kernel, grid, constants, device, target, warps=warps, registers=registers)
     return NormQuantizePlan(options, out, scales, kernel)
