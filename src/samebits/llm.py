@@ -364,8 +364,7 @@ class LLM:
         ids = self._encoder.encode(name, prompt, room=min(p.max_tokens, 1))
         budget = min(p.max_tokens, self.context - len(ids))
         seed = secrets.randbits(53) if p.seed is None else p.seed
-        # In a tuple, a caller's scope cannot be taken for the number that names a prefix.
-        scope = (cache_scope,) if self._prefix_cache else object()
+        scope = cache_scope if self._prefix_cache else object()
         stops = frozenset(p.stop_token_ids).union(() if p.ignore_eos else self._stop_tokens)
         size = self.spec.vocabulary
         if p.logit_bias and (token := max(p.logit_bias)) >= size:

@@ -13,7 +13,7 @@ from samebits.checkpoint import load
 from samebits.engine.draft_policy import DraftPolicy, DraftShape
 from samebits.ops.attention.rule import SHORT_CONTEXT
 from tests.support.checkpoints import save_tiny
-from tests.support.engines import VOCABULARY, assert_idle, paused, save_model, tiny_llm
+from tests.support.engines import VOCABULARY, assert_idle, paused, running_ahead, save_model, tiny_llm
 from tests.support.moe_checkpoints import save_mixture
 from tests.support.prompts import mixed_params, random_prompts
 
@@ -28,16 +28,6 @@ DRAFTERS = ["none", "lookup", "model"]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture(scope="module")
-def plain(folder, device):
-    return tiny_llm(folder, device, prefix_cache=False)
-
-
-@pytest.fixture(scope="module")
 def alone(plain):
     return plain.generate([PROMPT], PARAMS)[0]
 
@@ -48,12 +38,7 @@ def make(folder, device):
         speculate = {"none": False, "lookup": "auto", "model": load(folder, device)}[drafter]
         if drafter == "model":
             speculate.weights.layers[-1].mlp.down.weight.mul_(0.8)
-        llm = tiny_llm(folder, device, speculate=speculate, **options)
-        llm.engine.loop.lookahead = 1
-        if speculate:
-            # Drafts seldom pay on a tiny model.
-            llm.engine.scheduler.policy = llm.engine.scheduler.policy.free()
-        return llm
+        return running_ahead(folder, device, speculate, **options)
 
     return make
 

@@ -18,8 +18,7 @@ from tests.support.engines import (
     assert_idle,
     assert_rescoring_agrees,
     paused,
-    save_model,
-    tiny_llm,
+    running_ahead,
 )
 from tests.support.prompts import mixed_params, random_prompts
 
@@ -44,16 +43,6 @@ PARAMS = sb.SamplingParams(
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture(scope="module")
-def plain(folder, device):
-    return tiny_llm(folder, device, prefix_cache=False)
-
-
-@pytest.fixture(scope="module")
 def alone(plain):
     return plain.generate([PROMPT], PARAMS)[0]
 
@@ -62,11 +51,7 @@ def alone(plain):
 def make(folder, device):
     def make(drafter=None, **options):
         speculate = {None: False, "lookup": "auto", "model": load(folder, device)}[drafter]
-        llm = tiny_llm(folder, device, speculate=speculate, **options)
-        llm.engine.loop.lookahead = 1
-        if speculate:
-            llm.engine.scheduler.policy = llm.engine.scheduler.policy.free()
-        return llm
+        return running_ahead(folder, device, speculate, **options)
 
     return make
 

@@ -20,6 +20,15 @@ def tiny_llm(folder, device, **options):
     return sb.LLM(folder, device, max_batch=32, **options)
 
 
+def running_ahead(folder, device, speculate, **options):
+    """A tiny LLM that runs a step ahead as a GPU's does, and that drafts even though drafts seldom pay."""
+    llm = tiny_llm(folder, device, speculate=speculate, **options)
+    llm.engine.loop.lookahead = 1
+    if speculate:
+        llm.engine.scheduler.policy = llm.engine.scheduler.policy.free()
+    return llm
+
+
 def packing_everything():
     """Inside, every BF16 matrix that loads is packed, however small and on any device."""
     return mock.patch.object(packing_rule, "worth_packing", return_value=True)

@@ -108,7 +108,7 @@ class Format(ABC):
         """Fill `into` with the real values of one matrix's rows, from row `first` on."""
 
     @abstractmethod
-    def loader(self, data: Meta, x_dtype: torch.dtype, columns: int, scales_sums: bool) -> Loader:
+    def loader(self, data: Meta, columns: int, scales_sums: bool) -> Loader:
         """For one matrix with `columns` outputs. With `scales_sums`, x has scales that change along K."""
 
 

@@ -36,7 +36,7 @@ def check_blocks(name: str, blocks: Any, scales: torch.Tensor, width: int) -> to
 def pack(stored_as: Tiled, blocks: torch.Tensor, scales: torch.Tensor, row_scales: torch.Tensor) -> Parts:
     """From two codes to a byte, low nibble first, and side words [..., N, runs x words]."""
     data = []
-    for (chunk,) in tiled.chunks(tiled.padded(blocks, stored_as.runs * RUN.value // 2)):
+    for chunk in tiled.chunks(blocks, stored_as.runs * RUN.value // 2):
         data.append(tiled.by_unit(tiled.pack_nibbles(torch.stack([chunk & 15, chunk >> 4], 2).flatten(1))))
     words = tiled.padded(scales, scales.shape[-1]).flatten(0, -2).unflatten(1, (stored_as.runs, -1))
     side = tiled.stacked_like([tiled.by_unit(words)], blocks)

@@ -125,7 +125,7 @@ class Fp8(Format):
         else:
             into *= spread_scale(scale, into)
 
-    def loader(self, data: Meta, x_dtype: torch.dtype, columns: int, scales_sums: bool) -> Loader:
+    def loader(self, data: Meta, columns: int, scales_sums: bool) -> Loader:
         k_major, aligned = is_k_major(data), not (data.strides[1] % 16 or data.misalignment or columns % 16)
         pairs = aligned and not (k_major or self.block or scales_sums)
         kind = PairedFp8Loader if pairs else Fp8Loader

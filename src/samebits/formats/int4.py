@@ -88,8 +88,8 @@ class Int4Weight(TiledWeight):
         _need_codes("Int4Weight.zeros", zeros, 16)
 
         stored_as = Int4(codes.shape[-2], codes.shape[-1], int(group_size), scales.dtype)
-        rows = tiled.chunks(tiled.padded(codes, stored_as.runs * RUN.value))
-        data = [tiled.by_unit(tiled.pack_nibbles(chunk)) for (chunk,) in rows]
+        rows = tiled.chunks(codes, stored_as.runs * RUN.value)
+        data = [tiled.by_unit(tiled.pack_nibbles(chunk)) for chunk in rows]
         negated = -(zeros.to(scales.dtype) + OFFSETS[scales.dtype])
         words = torch.stack([scales.detach(), negated], -1).view(torch.int32)[..., 0]
         groups = RUN.value // stored_as.group_size
@@ -159,5 +159,5 @@ class Int4(Tiled):
         codes = tiled.unpack_nibbles(planes).unflatten(1, (-1, self.group_size))
         return (((codes + OFFSETS[self.dtype]).to(self.dtype) + negated) * scales).flatten(1)
 
-    def loader(self, data: Meta, x_dtype: torch.dtype, columns: int, scales_sums: bool) -> Loader:
+    def loader(self, data: Meta, columns: int, scales_sums: bool) -> Loader:
         return Int4Loader(entries=self.runs, side_words=RUN.value // self.group_size)

@@ -72,5 +72,5 @@ class Mxfp4(Tiled):
         powers = (counted << 23).view(torch.float32) * 2.0 ** (127 - TOP.value)
         return (e2m1.unscaled(planes).unflatten(1, (-1, BLOCK)) * powers[..., None]).flatten(1)
 
-    def loader(self, data: Meta, x_dtype: torch.dtype, columns: int, scales_sums: bool) -> Loader:
+    def loader(self, data: Meta, columns: int, scales_sums: bool) -> Loader:
         return Mxfp4Loader(entries=self.runs)

@@ -95,5 +95,5 @@ class Nvfp4(Tiled):
         scales = widen(side.contiguous().view(FP8)).unflatten(2, (2, 4)).mT.flatten(1) * SHRINK
         return (e2m1.unscaled(planes).unflatten(1, (-1, BLOCK)) * scales[..., None]).flatten(1)
 
-    def loader(self, data: Meta, x_dtype: torch.dtype, columns: int, scales_sums: bool) -> Loader:
+    def loader(self, data: Meta, columns: int, scales_sums: bool) -> Loader:
         return Nvfp4Loader(entries=self.runs)

@@ -121,5 +121,5 @@ class Packed(Tiled):
         words = tiled.from_planes(torch.stack(residuals, 2)) + (heads[:, 0] >> 16) * 0x10001
         return words.contiguous().view(torch.bfloat16)
 
-    def loader(self, data: Meta, x_dtype: torch.dtype, columns: int, scales_sums: bool) -> Loader:
+    def loader(self, data: Meta, columns: int, scales_sums: bool) -> Loader:
         return PackedLoader(entries=-(-self.runs // ENTRY_RUNS.value))

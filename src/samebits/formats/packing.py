@@ -97,7 +97,7 @@ def _plan(key: tuple[Any, ...], target: Target) -> Launch:
 
 def _survey_on_cpu(bits: torch.Tensor) -> _Survey:
     k, units, side, listed = bits.shape[-1], [], [], list[torch.Tensor]()
-    for (rows,) in tiled.chunks(tiled.padded(bits, cdiv(k, RUN.value) * RUN.value)):
+    for rows in tiled.chunks(bits, cdiv(k, RUN.value) * RUN.value):
         planes, words, entries = _pack_rows(rows, k, sum(map(len, listed)))
         units.append(tiled.by_unit(planes))
         side.append(tiled.by_unit(words))

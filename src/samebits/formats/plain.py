@@ -37,7 +37,7 @@ class Plain(Format):
     def dequantize(self, into: torch.Tensor, first: int, parts: Parts) -> None:
         into.copy_(untracked(parts.data[first : first + len(into)]))
 
-    def loader(self, data: Meta, x_dtype: torch.dtype, columns: int, scales_sums: bool) -> Loader:
+    def loader(self, data: Meta, columns: int, scales_sums: bool) -> Loader:
         return PlainLoader(k_major=is_k_major(data))
 
 
@@ -55,5 +55,5 @@ class Unpacked(Plain):
     row_scales: bool
     four_bit: bool
 
-    def loader(self, data: Meta, x_dtype: torch.dtype, columns: int, scales_sums: bool) -> Loader:
+    def loader(self, data: Meta, columns: int, scales_sums: bool) -> Loader:
         return _UnpackedLoader(row_scales=self.row_scales, four_bit=self.four_bit)

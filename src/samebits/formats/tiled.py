@@ -13,7 +13,6 @@ Every weight has a 16-bit value, and `linear` multiplies by those values as it w
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -117,7 +116,7 @@ class Tiled(Format):
     def dequantize(self, into: torch.Tensor, first: int, parts: Parts) -> None:
         rows = torch.arange(first, first + len(into), device=parts.data.device)
         unit, row = rows // UNIT.value, rows % UNIT.value
-        loader: Any = self.loader(parts.data, into.dtype, self.n, False)
+        loader: Any = self.loader(parts.data, self.n, False)
         planes = parts.data.view(-1, self.runs, loader.planes, UNIT.value, 16)[unit, :, :, row]
         side = parts.side.view(-1, loader.entries, UNIT.value, loader.side_words)[unit, :, row]
         into.copy_(self.values(planes, side, parts)[:, : self.k])
@@ -125,16 +124,16 @@ class Tiled(Format):
             into *= parts.scale[rows]
 
 
-def padded(x: torch.Tensor, columns: int, value: int = 0) -> torch.Tensor:
+def padded(x: torch.Tensor, columns: int) -> torch.Tensor:
     """Matrices [..., N, C] with their rows padded to a multiple of 16, and their columns to `columns`."""
     pads = (0, columns - x.shape[-1], 0, -x.shape[-2] % (2 * UNIT.value))
-    return F.pad(x, pads, value=value) if any(pads) else x
+    return F.pad(x, pads) if any(pads) else x
 
 
-def chunks(*matrices: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """Whole units of rows at a time, from padded matrices that have the same rows."""
-    units = max(CHUNK // (UNIT.value * matrices[0].shape[-1]), 1)
-    return zip(*(x.flatten(0, -2).split(units * UNIT.value) for x in matrices), strict=True)
+def chunks(x: torch.Tensor, columns: int) -> tuple[torch.Tensor, ...]:
+    """The rows of matrices that are `padded` to `columns`, in whole units at a time."""
+    units = max(CHUNK // (UNIT.value * columns), 1)
+    return padded(x, columns).flatten(0, -2).split(units * UNIT.value)
 
 
 def by_unit(words: torch.Tensor) -> torch.Tensor:

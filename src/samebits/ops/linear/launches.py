@@ -94,7 +94,7 @@ def problem_of(m: LinearArgs, o: Options, quantize: str | None, x_scaling: str |
         rows=m.out.shape[:-1].numel(),
         n=columns * (2 if gated else 1),
         k=m.x.shape[-1],
-        loader=format_of(o.format).loader(m.weight, m.x.dtype, columns, x_scaling == "group"),
+        loader=format_of(o.format).loader(m.weight, columns, x_scaling == "group"),
         x_scaling=x_scaling,
         gated=gated,
         prologue=o.eps is not None or quantize is not None,

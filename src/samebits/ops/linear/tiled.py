@@ -152,7 +152,7 @@ def plan_unpacking(
     *experts, units, _ = parts.data.shape
     height, n = (units * UNIT.value, stored_as.n) if rows is None else (rows.shape[0],) * 2
     scratch = Meta.fresh((*experts, height, stored_as.runs * RUN.value), dtype, parts.data.device)
-    count, loader = scratch.shape[:-1].numel(), stored_as.loader(parts.data, dtype, stored_as.n, False)
+    count, loader = scratch.shape[:-1].numel(), stored_as.loader(parts.data, stored_as.n, False)
     grid = (cdiv(count, unpack.ROWS.value) * cdiv(stored_as.runs, unpack.RUNS.value),)
     constants = (
         strides_of(UnpackArgs(None, None, None, rows, None)),
