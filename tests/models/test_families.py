@@ -33,6 +33,7 @@ OPTIONS = {
     "qwen2 late windows": ("qwen2", {**WINDOW, "max_window_layers": 1}),
     "qwen3 layer types": ("qwen3", {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}),
     "qwen3 attention bias": ("qwen3", {"attention_bias": True}),
+    "smollm3 windows": ("smollm3", {**WINDOW, "no_rope_layer_interval": 2, "pad_token_id": 0}),
     "heads wider than hidden": ("qwen3", {"head_dim": 48}),
 }
 

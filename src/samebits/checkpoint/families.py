@@ -4,7 +4,7 @@ A family's function takes transformers' config, and the plain attention and MLP 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,21 +20,30 @@ Fields = dict[str, Any]
 
 
 def _layers(
-    c: Any, mixers: MixerSpec | list[MixerSpec], mlps: FeedForwardSpec | list[FeedForwardSpec]
+    c: Any, mixers: MixerSpec | Sequence[MixerSpec], mlps: FeedForwardSpec | Sequence[FeedForwardSpec]
 ) -> tuple[LayerSpec, ...]:
     """Each argument is one spec for all the layers, or a list with one for each."""
-    each_mixer = mixers if isinstance(mixers, list) else [mixers] * c.num_hidden_layers
-    each_mlp = mlps if isinstance(mlps, list) else [mlps] * c.num_hidden_layers
+    each_mixer = mixers if isinstance(mixers, Sequence) else [mixers] * c.num_hidden_layers
+    each_mlp = mlps if isinstance(mlps, Sequence) else [mlps] * c.num_hidden_layers
     return tuple(LayerSpec(*pair) for pair in zip(each_mixer, each_mlp, strict=True))
 
 
-def _windowed_by_type(c: Any, attention: AttentionSpec) -> list[MixerSpec]:
+def _windowed_by_type(c: Any, attention: AttentionSpec) -> list[AttentionSpec]:
     windows = {"full_attention": None, "sliding_attention": c.sliding_window}
     for kind in c.layer_types:
         need_option("layer_types", kind, windows)
     if "sliding_attention" in c.layer_types and c.sliding_window is None:
         raise ValueError("layer_types has 'sliding_attention', which needs use_sliding_window and a window")
     return [replace(attention, window=windows[kind]) for kind in c.layer_types]
+
+
+def _uses_rope(c: Any) -> list[int]:
+    """Despite its name, no_rope_layers has a 1 for each layer that does use RoPE."""
+    if len(c.no_rope_layers) < c.num_hidden_layers:
+        raise ValueError(
+            f"the config's no_rope_layers is {c.no_rope_layers}; it needs an entry for each layer"
+        )
+    return c.no_rope_layers[: c.num_hidden_layers]
 
 
 def _routed_where(
@@ -77,6 +86,14 @@ def _qwen3(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
     return {"layers": _layers(c, _windowed_by_type(c, _with_bias(c, attention, head_norms="learned")), mlp)}
 
 
+def _smollm3(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    if "sliding_attention" in c.layer_types:
+        need_option("use_sliding_window, with sliding layers,", c.use_sliding_window, [True])
+    pairs = zip(_windowed_by_type(c, _with_bias(c, attention)), _uses_rope(c), strict=True)
+    mixers = [mixer if rope else replace(mixer, rope=None) for mixer, rope in pairs]
+    return {"layers": _layers(c, mixers, replace(mlp, bias=c.mlp_bias))}
+
+
 def _granite_moe(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
     # The residual stream is held divided by its multiplier, so each block adds its output as it is. A norm
     # gives the same result on that stream once its eps is divided likewise.
@@ -113,10 +130,6 @@ def _llama4(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
     chunks = {"full_attention": None, "chunked_attention": c.attention_chunk_size}
     for kind in c.layer_types:
         need_option("layer_types", kind, chunks)
-    if len(c.no_rope_layers) < c.num_hidden_layers:
-        raise ValueError(
-            f"the config's no_rope_layers is {c.no_rope_layers}; it needs an entry for each layer"
-        )
     if c.use_qk_norm:
         # Llama4 normalises heads after RoPE. Doing so before is the same, unless RoPE also scales them.
         need_option(
@@ -128,10 +141,9 @@ def _llama4(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
     )
     temperature = TemperatureSpec(c.floor_scale, c.attn_scale) if c.attn_temperature_tuning else None
     without_rope = _with_bias(c, attention, rope=None, temperature=temperature)
-    # Despite its name, no_rope_layers has a 1 for each layer that does use RoPE.
     mixers: list[MixerSpec] = [
         replace(with_rope if rope else without_rope, chunk=chunks[kind])
-        for kind, rope in zip(c.layer_types, c.no_rope_layers, strict=False)
+        for kind, rope in zip(c.layer_types, _uses_rope(c), strict=True)
     ]
     mixture = _mixture(c, mlp, shared=1, score="sigmoid", renormalize=False, weigh="input")
     dense = replace(mlp, width=c.intermediate_size_mlp)
@@ -195,6 +207,7 @@ FAMILIES = {
     "mistral": Family("MistralForCausalLM", _mistral, _NO_LAYER_TYPES),
     "qwen2": Family("Qwen2ForCausalLM", _qwen2),
     "qwen3": Family("Qwen3ForCausalLM", _qwen3),
+    "smollm3": Family("SmolLM3ForCausalLM", _smollm3),
     "granitemoe": Family(
         "GraniteMoeForCausalLM",
         _granite_moe,
