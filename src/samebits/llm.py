@@ -5,12 +5,12 @@ import queue
 import secrets
 import threading
 from collections.abc import Collection, Generator, Hashable, MutableSet, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import torch
 
 from samebits.engine.beams import MAX_WIDTH, Beam, Search
-from samebits.engine.drafters import Drafting
 from samebits.engine.engine import CLOSED, Engine, Stats
 from samebits.engine.job import Job, OnUpdate
 from samebits.engine.request import NOT_FINITE, Completion, Request, Update
@@ -21,6 +21,7 @@ from samebits.ops.launch import pick_device
 from samebits.progress import progress_bar
 from samebits.sampling_params import SamplingParams
 from samebits.settings import as_python, check_flag, check_size
+from samebits.speculation import Speculate, check_speculate, choose_drafting
 from samebits.text import Conversation, Detokenizer, Prompt, PromptEncoder, Vocabulary
 from samebits.text.dates import check_date
 from samebits.text.prompts import NO_TOKENIZER, conversation_list, prompt_list
@@ -29,15 +30,11 @@ if TYPE_CHECKING:
     from samebits.checkpoint import Checkpoint
     from samebits.checkpoint.update import Named
 
-Model: TypeAlias = "str | os.PathLike[str] | Checkpoint"
+Model: TypeAlias = "str | os.PathLike[str] | Checkpoint | torch.nn.Module"
 Params = SamplingParams | Sequence[SamplingParams] | None
 PROGRESS_SECONDS = 0.1
 # No LLM may start on a checkpoint while another is packing it.
 _JOINING = threading.Lock()
-
-
-def _same_tokens(first: Any, second: Any) -> bool:
-    return first is not None and second is not None and first.get_vocab() == second.get_vocab()
 
 
 def _join(llm: "LLM", model: "Checkpoint", pack: bool) -> None:
@@ -45,34 +42,14 @@ def _join(llm: "LLM", model: "Checkpoint", pack: bool) -> None:
     from samebits.checkpoint import packing
 
     with _JOINING:
+        if model.state.refusal:
+            raise RuntimeError(model.state.refusal)
         if not pack and packing.packed_matrices(model.weights):
             raise ValueError("pack is False, but the checkpoint is already packed; load it with pack=False")
         if pack and not model.state.users:
             packing.pack_weights(model.weights)
         model.state.users.add(llm)
         llm._joined.append(model.state.users)
-
-
-def _drafting(llm: "LLM", speculate: Model, model: "Checkpoint", pack: bool) -> Drafting:
-    from samebits import checkpoint
-
-    device = model.weights.embedding.device
-    if speculate == "auto":
-        return Drafting.by_lookup(model.spec, device)
-    draft = (
-        speculate
-        if isinstance(speculate, checkpoint.Checkpoint)
-        else checkpoint.load(speculate, device, pack=pack)
-    )
-    if draft.weights.embedding.device != device:
-        raise ValueError(f"speculate is a model on {draft.weights.embedding.device}; it must be on {device}")
-    if draft.spec.vocabulary != model.spec.vocabulary and not _same_tokens(draft.tokenizer, model.tokenizer):
-        raise ValueError(
-            f"speculate is a model with a vocabulary of {draft.spec.vocabulary}; it must be "
-            f"{model.spec.vocabulary}, or both models must have the same tokenizer"
-        )
-    _join(llm, draft, pack)
-    return Drafting.by_model(model.spec, draft.spec, draft.weights)
 
 
 class LLM:
@@ -83,7 +60,11 @@ class LLM:
     free memory. On a GPU every kernel is compiled here, and each decode step is one CUDA graph unless
     `graphs` is off.
 
-    `speculate` is "auto", which drafts from the text so far, or a smaller model with the same tokenizer.
+    `model` may also be a transformers model in memory, whose weights are copied.
+
+    `speculate` says what drafts tokens for the model to check: "self" is a 4-bit copy of the model, "lookup"
+    is a match in the text so far, and "auto" picks between those and no drafts by their measured cost. It may
+    also be False, or the Hub id or folder of an EAGLE-3 drafter, a DFlash drafter or a smaller model.
     `pack` keeps BF16 weights in about 12 bits each wherever that is faster. None of `speculate`, `pack` and
     `prefix_cache` changes a result. Every method may be called from any thread.
 
@@ -97,7 +78,7 @@ class LLM:
         dtype: torch.dtype | str | None = None,
         kv_dtype: str | None = None,
         quantize: str | None = None,
-        speculate: "Literal[False] | Model" = False,
+        speculate: Speculate = "auto",
         *,
         max_batch: int = 256,
         cache_tokens: int | None = None,
@@ -117,8 +98,11 @@ class LLM:
         graphs, prefix_cache = check_flag("graphs", graphs), check_flag("prefix_cache", prefix_cache)
         pack = check_flag("pack", pack)
         check_date(date)
-        if speculate is not False and not isinstance(speculate, str | os.PathLike | checkpoint.Checkpoint):
-            raise ValueError(f'speculate is {speculate!r}; it must be False, "auto" or a draft model')
+        check_speculate(speculate)
+        if isinstance(model, torch.nn.Module):
+            if revision:
+                raise ValueError("model is in memory; revision applies only to a Hub id")
+            device = device or next(model.parameters()).device
         if isinstance(model, checkpoint.Checkpoint):
             if device or dtype or quantize or revision:
                 raise ValueError(
@@ -128,18 +112,18 @@ class LLM:
         self.device = pick_device(device)
         # This refuses a device that the kernels cannot use, before any weights load.
         self.fingerprint = fingerprint(self.device)
-        if not isinstance(model, checkpoint.Checkpoint):
+        if isinstance(model, torch.nn.Module):
+            model = checkpoint.from_model(model, self.device, dtype, quantize, pack=pack)
+        elif not isinstance(model, checkpoint.Checkpoint):
             model = checkpoint.load(model, self.device, dtype, quantize, revision=revision, pack=pack)
-        if model.state.refusal:
-            raise RuntimeError(model.state.refusal)
         self._joined: list[MutableSet[Any]] = []  # the users of each checkpoint that it runs on
         _join(self, model, pack)
         self.tokenizer: Any = model.tokenizer
         self.spec, self._checkpoint, self._prefix_cache = model.spec, model, prefix_cache
         self.sampling_defaults = dict(model.sampling_defaults)
-        self._state, self._stop_tokens = model.state, model.stop_tokens
+        self._state, self._stop_tokens, self._pack = model.state, model.stop_tokens, pack
         stored = KV_DTYPES[kv_dtype] if kv_dtype else model.weights.embedding.dtype
-        drafting = None if speculate is False else _drafting(self, speculate, model, pack)
+        drafting = choose_drafting(speculate, model, pack, partial(_join, self, pack=pack))
         self.engine = Engine(model.spec, model.weights, max_batch, cache_tokens, graphs, stored, drafting)
         self._encoder = PromptEncoder(
             self.tokenizer, self.spec.vocabulary, self.context, model.stop_tokens, date
@@ -288,19 +272,24 @@ class LLM:
             beams.append(Beam(shown, path.tokens, path.logprobs, score, "stop" if stopped else "length"))
         return beams
 
-    def update_weights(self, named_tensors: "Named") -> None:
+    def update_weights(self, named_tensors: "Named | torch.nn.Module") -> None:
         """Overwrite some or all weights, by their Hugging Face names, and empty the prefix cache.
 
-        Requests made before end on the old weights. If a name, shape or dtype is wrong, nothing is changed.
+        A model in memory gives all of its own. Requests made before end on the old weights. If a name, shape
+        or dtype is wrong, nothing is changed.
         """
         from samebits import checkpoint
         from samebits.checkpoint.packing import table_addresses
+        from samebits.checkpoint.release import restore
 
         given = checkpoint.by_name(named_tensors)
 
         def update() -> None:
-            if len(self._state.users) > 1:
-                raise RuntimeError("another LLM runs on these weights; close it before updating them")
+            self._need_own_weights("updating")
+            if self._state.released:
+                restore(self._checkpoint, given, self._pack)
+                self.engine.restore_weights()
+                return
             self.engine.scheduler.pool.forget()
             captured = table_addresses(self._checkpoint.weights)
             try:
@@ -309,8 +298,23 @@ class LLM:
                 self.engine.loop.refusal = self._state.refusal
                 if table_addresses(self._checkpoint.weights) != captured:
                     self.engine.recapture()
+            self.engine.refresh_drafter()
 
         self.engine.call(update)
+
+    def release_weights(self) -> None:
+        """Free the memory of the weights, of their 4-bit copy and of the cache, once earlier requests end.
+
+        Later ones are refused until an `update_weights` that gives every weight, which brings all three back.
+        """
+        from samebits.checkpoint.release import release
+
+        def free() -> None:
+            self._need_own_weights("releasing")
+            release(self._checkpoint)
+            self.engine.release_weights(self._state.refusal)
+
+        self.engine.call(free)
 
     def stats(self) -> Stats:
         return self.engine.stats()
@@ -332,6 +336,10 @@ class LLM:
             del self._checkpoint
 
         self.engine.close(drop_checkpoint)
+
+    def _need_own_weights(self, doing: str) -> None:
+        if len(self._state.users) > 1:
+            raise RuntimeError(f"another LLM runs on these weights; close it before {doing} them")
 
     def _run(self, name: str, prompts: Any, params: Params, progress: bool) -> list[Completion]:
         """Check every prompt before any runs. A caller that is interrupted leaves nothing behind."""

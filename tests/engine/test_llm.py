@@ -35,7 +35,7 @@ def test_greedy_tokens_are_the_likeliest_under_transformers(llm, folder):
 
 def test_a_tight_cache_small_chunks_and_few_rows_change_no_bit(llm, folder, device):
     prompts, params = random_prompts(12, VOCABULARY, 130), mixed_params(12, 30)
-    tight = sb.LLM(folder, device, max_batch=3, cache_tokens=256, graphs=False)
+    tight = sb.LLM(folder, device, max_batch=3, cache_tokens=256, graphs=False, speculate=False)
     tight.engine.scheduler.chunk_tokens = 17
     assert tight.generate(prompts, params) == llm.generate(prompts, params)
     assert tight.score(prompts) == llm.score(prompts)
@@ -46,7 +46,7 @@ def test_a_tight_cache_small_chunks_and_few_rows_change_no_bit(llm, folder, devi
     ("quantize", "kv_dtype"), [("fp8", None), ("fp8-weights", None), (None, "fp8"), (None, "int8")]
 )
 def test_a_quantised_model_keeps_the_contract(folder, device, quantize, kv_dtype):
-    llm = sb.LLM(folder, device, kv_dtype=kv_dtype, quantize=quantize, max_batch=20)
+    llm = sb.LLM(folder, device, kv_dtype=kv_dtype, quantize=quantize, max_batch=20, speculate=False)
     prompts, params = random_prompts(20, VOCABULARY, 100), mixed_params(20, 12)
     together = llm.generate(prompts, params)
     assert together[:4] == [
@@ -58,7 +58,7 @@ def test_a_quantised_model_keeps_the_contract(folder, device, quantize, kv_dtype
 @pytest.mark.parametrize(("kv_dtype", "tolerance"), [("fp8", 0.1), ("int8", 0.03)])
 def test_an_8_bit_cache_is_small_and_close(llm, folder, device, kv_dtype, tolerance):
     small, prompts = (
-        sb.LLM(folder, device, kv_dtype=kv_dtype, max_batch=32),
+        sb.LLM(folder, device, kv_dtype=kv_dtype, max_batch=32, speculate=False),
         random_prompts(3, VOCABULARY, 200),
     )
     width = llm.spec.layers[0].mixer.head_dim
@@ -101,7 +101,7 @@ def test_prompts_under_one_seed_have_independent_noise(llm):
 
 
 def test_scoring_a_model_that_overflows_fails_as_generating_does(folder, device):
-    llm = sb.LLM(folder, device, "float16", max_batch=1, graphs=False)
+    llm = sb.LLM(folder, device, "float16", max_batch=1, graphs=False, speculate=False)
     llm.update_weights({"model.layers.0.mlp.down_proj.weight": torch.full((128, 256), 6e4)})
     for params in (up_to(2), up_to(0, prompt_logprobs=True)):
         (done,) = llm.generate([[1, 2, 3]], params)
@@ -263,7 +263,7 @@ def test_memory_is_the_weights_the_cache_and_little_more():
     checkpoint = random_checkpoint(config, torch.device("cuda"))
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    llm = sb.LLM(checkpoint, cache_tokens=1 << 16, prefix_cache=False)
+    llm = sb.LLM(checkpoint, cache_tokens=1 << 16, prefix_cache=False, speculate=False)
     for length in (*range(500, 9000, 700), 20000):
         llm.generate([[1] * length], up_to(2))
         llm.score([[1] * length])

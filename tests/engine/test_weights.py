@@ -84,3 +84,36 @@ def test_the_cache_can_be_released_and_retaken(folder, device):
     llm.retake_cache()
     assert llm.generate(PROMPTS, PARAMS) == want and llm.stats().cached_tokens == 0
     assert_idle(llm)
+
+
+def test_released_weights_come_back_with_a_whole_update(folder, tmp_path, device):
+    llm, new = tiny_llm(folder, device), shuffle_tensors(save_model(tmp_path), "")
+    want, earlier = llm.generate(PROMPTS[:1], PARAMS[0]), llm.submit(PROMPTS[0], PARAMS[0])
+    weights = llm.engine.runner.decoder.weights
+    held = [
+        weakref.ref(x) for x in (weights.embedding, weights.head.weight, weights.layers[0].mlp.down.weight)
+    ]
+    held.append(weakref.ref(llm.engine.runner.decoder.cache.stores[0]))
+    llm.release_weights()
+    llm.release_weights()
+    assert earlier.result() == want and [ref() for ref in held] == [None] * 4
+    with pytest.raises(ValueError, match=f"{KEYS} is missing; after release_weights"):
+        llm.update_weights({name: tensor for name, tensor in new.items() if name != KEYS})
+    for refused in (llm.retake_cache, lambda: llm.generate(PROMPTS), lambda: llm.beam_search([1])):
+        with pytest.raises(RuntimeError, match="weights have been released"):
+            refused()
+    llm.update_weights(new)
+    assert llm.generate(PROMPTS, PARAMS) == tiny_llm(tmp_path, device).generate(PROMPTS, PARAMS)
+    llm.update_weights(read_tensors(folder))
+    assert llm.generate(PROMPTS[:1], PARAMS[0]) == want
+    assert_idle(llm)
+
+
+def test_shared_weights_are_not_released_and_released_ones_are_not_shared(folder):
+    model = load(folder, torch.device("cpu"))
+    llm = sb.LLM(model)
+    with sb.LLM(model), pytest.raises(RuntimeError, match="another LLM"):
+        llm.release_weights()
+    llm.release_weights()
+    with pytest.raises(RuntimeError, match="weights have been released"):
+        sb.LLM(model)

@@ -87,7 +87,7 @@ def assert_equals_the_engine(model, checkpoint, lengths):
 
 
 def assert_scores_equal(model, checkpoint, sequences):
-    llm = sb.LLM(checkpoint, max_batch=1, cache_tokens=512, graphs=False)
+    llm = sb.LLM(checkpoint, max_batch=1, cache_tokens=512, graphs=False, speculate=False)
     for sequence, want in zip(sequences, llm.score([s.tolist() for s in sequences]), strict=True):
         got = sb.logprobs(logits_of(model, sequence)[:-1], sequence[1:].to(model.device))
         assert got.tolist() == want

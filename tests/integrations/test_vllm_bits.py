@@ -46,7 +46,9 @@ GRAPH_MODES = {
 
 def reference(model, device):
     """It runs one text at a time, which takes the fewest kernels."""
-    return sb.LLM(model, device, max_batch=1, cache_tokens=SMALL["max_model_len"], graphs=False)
+    return sb.LLM(
+        model, device, max_batch=1, cache_tokens=SMALL["max_model_len"], graphs=False, speculate=False
+    )
 
 
 def difference(name, got, want):

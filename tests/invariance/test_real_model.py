@@ -29,7 +29,7 @@ TEXT = (
 
 @pytest.fixture(scope="module")
 def llm(device):
-    return sb.LLM(MODEL, device, max_batch=64, cache_tokens=32768)
+    return sb.LLM(MODEL, device, max_batch=64, cache_tokens=32768, speculate=False)
 
 
 @pytest.fixture(scope="module")
@@ -131,4 +131,7 @@ def test_eager_steps_give_the_same_bits_as_graphs(crowd, device):
     if device.type != "cuda":
         pytest.skip("the CPU has no graphs")
     prompts, params, together = crowd
-    assert sb.LLM(MODEL, device, cache_tokens=8192, graphs=False).generate(prompts, params) == together
+    assert (
+        sb.LLM(MODEL, device, cache_tokens=8192, graphs=False, speculate=False).generate(prompts, params)
+        == together
+    )

@@ -36,14 +36,16 @@ class Models:
         self.folder, self.device, (self.tokens, self.kv_dtype) = folder, device, CACHES[family]
         self.checkpoint = load(folder, device)
         with mock.patch.object(cache, "_kept", return_value=Reach()):
-            self.roomy = sb.LLM(self.checkpoint, kv_dtype=self.kv_dtype, max_batch=3, prefix_cache=False)
+            self.roomy = sb.LLM(
+                self.checkpoint, kv_dtype=self.kv_dtype, max_batch=3, prefix_cache=False, speculate=False
+            )
         assert not self.roomy.engine.scheduler.pool.windowed
 
     def tight(self, more=0, **options):
         """Its windows are promised room for two pages of prefill, so that short sequences outgrow it."""
         options |= {"kv_dtype": self.kv_dtype, "max_batch": 3, "cache_tokens": self.tokens + more}
         with mock.patch.object(layout, "LEAST_CHUNK", 64):
-            llm = sb.LLM(self.checkpoint, **options)
+            llm = sb.LLM(self.checkpoint, **{"speculate": False} | options)
         llm.engine.loop.lookahead = 1
         return llm
 

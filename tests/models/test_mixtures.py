@@ -63,7 +63,7 @@ def test_same_bits_alone_batched_and_rescored(tmp_path, device, family, form):
     if form == "mxfp4":
         folder, form = save_mxfp4(folder, tmp_path / "mxfp4"), None
     options = {"kv_dtype": "int8"} if form == "int8 cache" else {"quantize": form}
-    llm = sb.LLM(folder, device, **options, max_batch=3, cache_tokens=256)
+    llm = sb.LLM(folder, device, **options, max_batch=3, cache_tokens=256, speculate=False)
     # The first sequence decodes across the end of a page and of Llama4's chunk.
     prompts = [list(range(28)), *random_prompts(3, TINY["vocab_size"], 50)]
     params = mixed_params(len(prompts), 8)

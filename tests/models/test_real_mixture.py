@@ -18,7 +18,7 @@ QUESTION = [
 
 def test_granite_answers_sensibly_and_matches_transformers(device):
     checkpoint = load(GRANITE, device)
-    llm = sb.LLM(checkpoint, max_batch=1, cache_tokens=128)
+    llm = sb.LLM(checkpoint, max_batch=1, cache_tokens=128, speculate=False)
     (done,) = llm.chat(QUESTION, sb.SamplingParams(max_tokens=24))
     assert "Paris" in done.text and done.finish_reason == "stop"
     tokens = done.prompt_token_ids + done.token_ids

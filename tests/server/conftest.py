@@ -11,7 +11,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def llm(folder, device):
-    return sb.LLM(folder, device, max_batch=16, cache_tokens=1024)
+    return sb.LLM(folder, device, max_batch=16, cache_tokens=1024, speculate=False)
 
 
 @pytest.fixture(scope="package")

@@ -16,8 +16,9 @@ def save_model(folder, **overrides):
     return save_tiny(folder, "qwen3", eos_token_id=None, **overrides)
 
 
-def tiny_llm(folder, device, **options):
-    return sb.LLM(folder, device, max_batch=32, **options)
+def tiny_llm(folder, device, speculate=False, **options):
+    """Without drafts unless they are asked for, since a GPU would compile their kernels too."""
+    return sb.LLM(folder, device, speculate=speculate, max_batch=32, **options)
 
 
 def running_ahead(folder, device, speculate, **options):

@@ -23,7 +23,7 @@ def llm(tmp_path_factory, device):
     folder, tokenizer = tmp_path_factory.mktemp("model"), sentencepiece("{{ strftime_now('%F') }}" + CHATML)
     tokenizer.save_pretrained(folder)
     model = save_tiny(folder, eos_token_id=tokenizer.eos_token_id)
-    return sb.LLM(model, device, max_batch=16, cache_tokens=1024, date="2031-03-04")
+    return sb.LLM(model, device, max_batch=16, cache_tokens=1024, date="2031-03-04", speculate=False)
 
 
 def params_that_give(llm, prompt, piece):

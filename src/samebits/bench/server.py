@@ -77,7 +77,7 @@ def measure(suite: str, name: str, llm: LLM, cases: Sequence[Case] = CASES) -> I
 
 def server_suite(suite: str) -> Iterator[Measurement]:
     loaded = with_words(checkpoint.random_checkpoint(SHAPES[MODEL], pick_device(None)))
-    llm = LLM(loaded)
+    llm = LLM(loaded, speculate=False)
     try:
         yield from measure(suite, f"{MODEL} (random weights)", llm)
     finally:

@@ -43,10 +43,13 @@ class State:
     revision: str | None = None  # the Hub commit whose weights these still are
     unwritten: set[str] = dataclasses.field(default_factory=set)  # modules that a failed update left
     users: weakref.WeakSet[Any] = dataclasses.field(default_factory=weakref.WeakSet)  # that run on it
+    released: bool = False  # its weights have given up their memory
 
     @property
     def refusal(self) -> str | None:
-        """Why the weights must not be used, if they are partly old and partly new."""
+        """Why the weights must not be used, if they are gone, or partly old and partly new."""
+        if self.released:
+            return "the weights have been released; call update_weights with all of them first"
         if not self.unwritten:
             return None
         return f"update_weights failed partway; give it the same tensors again, such as {min(self.unwritten)}"

@@ -146,6 +146,12 @@ class Drafting(NamedTuple):
     start: Callable[[Placement, int], Drafter]  # also takes the context
     store: StoreSpec  # what it keeps of each sequence
 
+    def refresh(self) -> None:
+        """The model's weights have new values, which neither a lookup nor a draft model depends on."""
+
+    def release(self) -> None:
+        """The model's weights are gone, and neither a lookup nor a draft model holds any of them."""
+
     @classmethod
     def by_lookup(cls, spec: Spec, device: torch.device) -> "Drafting":
         history = StoreSpec((Reach(window=HISTORY + SUFFIX + 1),), 4 * PAGE_SIZE, small=True)

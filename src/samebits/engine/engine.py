@@ -93,6 +93,8 @@ class Engine:
 
     def retake_cache(self) -> None:
         def retake() -> None:
+            if not self._weights.layers:
+                raise RuntimeError(self.loop.refusal)
             self.loop.runner = self.loop.runner or self._new_runner()
 
         self.call(retake)
@@ -102,6 +104,23 @@ class Engine:
         if self.loop.runner is not None:
             self._drop_runner()
             self.loop.runner = self._new_runner()
+
+    def refresh_drafter(self) -> None:
+        """After the weights' values have changed. Call it within `call`."""
+        if self._drafting:
+            self._drafting.refresh()
+
+    def release_weights(self, refusal: str | None) -> None:
+        """After the weights have been emptied, free all that was made from them. Call it within `call`."""
+        self.loop.refusal = refusal
+        if self._drafting:
+            self._drafting.release()
+        self._drop_runner()
+
+    def restore_weights(self) -> None:
+        """Undo `release_weights`, after the weights have been filled again. Call it within `call`."""
+        self.loop.refusal = None
+        self.loop.runner = self._new_runner()
 
     def close(self, drop_others: Callable[[], None]) -> None:
         """Cancel every task, and free the memory that is left once the owner has dropped its own share."""
