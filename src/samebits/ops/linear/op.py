@@ -8,7 +8,7 @@ import torch
 
 from samebits.cpu import linear as cpu
 from samebits.cpu.quantize import store
-from samebits.formats import PLAIN, Parts, Weight, format_of, parts_of
+from samebits.formats import PLAIN, Weight, format_of, parts_of
 from samebits.kernels.linear.config import LinearArgs, TemperatureOptions
 from samebits.kernels.norm import GROUP
 from samebits.operands import FLOATS, FP8, HALVES, Norm, Scale, Temperature
@@ -28,10 +28,9 @@ from samebits.ops.checks import (
     restore,
 )
 from samebits.ops.dispatch import Op
-from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Target, allocate, cdiv
-from samebits.ops.linear import tiled, tiled_rule
-from samebits.ops.linear.launches import Options, flat_strides, is_aligned, plan_launches, problem_of
-from samebits.ops.linear.rule import Problem
+from samebits.ops.launch import PDL_MODES, PLANS_KEPT, allocate, cdiv
+from samebits.ops.linear.launches import Options, flat_strides, problem_of
+from samebits.ops.linear.products import plan_product, weight_parts
 from samebits.ops.norm_quantize import DYNAMIC_SCALES, NormQuantizePlan, plan_norm_quantize
 
 ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "swiglu_oss")
@@ -113,28 +112,6 @@ class _Plan(NamedTuple):
     prologue: NormQuantizePlan | None = None  # where x is normalised or quantised apart
 
 
-def _weight_parts(a: LinearArgs, o: Options) -> Parts:
-    return Parts(o.format, a.weight, a.weight_scale, a.weight_side, a.weight_table)
-
-
-def _run_unpacked(unpacking: tiled.Unpacking, product: Any, args: tuple[Any, ...]) -> None:
-    a = LinearArgs(*args)
-    matrix = unpacking.run(a.weight, a.weight_side, a.weight_table)
-    product(a._replace(weight=matrix, weight_side=None, weight_table=None))
-
-
-def _plan_tiled(m: LinearArgs, strides: LinearArgs, p: Problem, o: Options, target: Target) -> Any:
-    """As `plan_launches`, for a tiled weight."""
-    if p.prologue:
-        return None
-    schedule = o.schedule or tiled_rule.choose(p, target)
-    if schedule and tiled_rule.can_run(p, is_aligned(m.x, strides.x)):
-        return tiled.plan_launches(m, strides, p, o, schedule, target)
-    unpacking = tiled.plan_unpacking(_weight_parts(m, o), m.x.dtype, o.pdl, target)
-    plain = m._replace(weight=unpacking.matrices, weight_side=None, weight_table=None)
-    return functools.partial(_run_unpacked, unpacking, _plan(plain, tiled.unpacked_options(o, p)).product)
-
-
 def _run_compact(o: Options, args: tuple[Any, ...]) -> None:
     """For rows that are not evenly spaced."""
     a = LinearArgs(*args)
@@ -145,7 +122,7 @@ def _run_compact(o: Options, args: tuple[Any, ...]) -> None:
 
 def _run_on_cpu(o: Options, args: tuple[Any, ...]) -> None:
     a = LinearArgs(*args)
-    product = cpu.product(a.x, a.x_scale, _weight_parts(a, o))
+    product = cpu.product(a.x, a.x_scale, weight_parts(a, o))
     temperature = o.temperature and Temperature(a.positions, *o.temperature)
     real = cpu.epilogue(product, a.bias, temperature, o.activation, a.residual)
     a.out.copy_(store(real, a.out.dtype, a.out_scale))
@@ -207,7 +184,7 @@ def _check(m: LinearArgs, o: Options) -> Meta:
         raise ValueError(
             f"weight holds {m.weight.shape[0]} experts; it must be one matrix, or go to samebits.experts"
         )
-    n, _ = format_of(o.format).check("weight", _weight_parts(m, o), m.x, ["N", k])
+    n, _ = format_of(o.format).check("weight", weight_parts(m, o), m.x, ["N", k])
     if o.activation and n % 2:
         raise ValueError(f"weight has {n} rows; activation needs an even number, gate rows then up rows")
     shape = _out_shape(m, o)
@@ -248,11 +225,7 @@ def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> _Plan:
         strides = flat_strides(m, problem)
         if any(steps and None in steps for steps in strides):
             return _Plan(out, functools.partial(_run_compact, o))
-        if problem.loader.tiled:
-            launches = _plan_tiled(m, strides, problem, o, target)
-        else:
-            launches = plan_launches(m, strides, problem, o, quantize, target)
-        if launches:
+        if launches := plan_product(m, strides, problem, o, quantize, target):
             return _Plan(out, launches)
     elif o.eps is None and not quantize:
         return _Plan(out, functools.partial(_run_on_cpu, o))
