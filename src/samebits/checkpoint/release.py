@@ -1,10 +1,11 @@
 """Giving up a checkpoint's weights, and building them again from a full set of tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from samebits.checkpoint.assembly import Assembly
+from samebits.checkpoint.live_tensors import Given, ReadOnDemand
 from samebits.checkpoint.loader import Checkpoint, check_leftovers
 from samebits.checkpoint.packing import pack_layer, pack_weights
 from samebits.checkpoint.projections import Reader
@@ -27,10 +28,10 @@ def release(checkpoint: Checkpoint) -> None:
     vars(weights).update(embedding=nothing, layers=(), head=Projection(nothing))
 
 
-def restore(checkpoint: Checkpoint, given: Mapping[str, torch.Tensor], pack: bool) -> None:
+def restore(checkpoint: Checkpoint, given: Given, pack: bool) -> None:
     """Undo `release` with new values. If any tensor is missing or wrong, the weights stay released."""
     (names, schemes, quantize), like = checkpoint.recipe, checkpoint.weights.embedding
-    tensors = _EveryTensor(given, {})
+    tensors = _EveryTensor(ReadOnDemand(given, like.device, like.dtype), {})
     assembly = Assembly(names, schemes, Reader(tensors, like.device, like.dtype, quantize))
     weights = assembly.weights(pack_layer) if pack else assembly.weights()
     check_leftovers(names, tensors)

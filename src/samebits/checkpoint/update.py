@@ -10,7 +10,9 @@ import torch
 
 from samebits.checkpoint.assembly import Assembly, embedding_module
 from samebits.checkpoint.kept import KeptTensors, with_layout
+from samebits.checkpoint.live_tensors import Given, LiveTensor, ReadOnDemand, live_tensors
 from samebits.checkpoint.loader import Checkpoint, check_leftovers
+from samebits.checkpoint.lora import Adapted
 from samebits.checkpoint.names import (
     AbsorbedSource,
     MixtureSource,
@@ -26,7 +28,7 @@ from samebits.formats.packing import repack
 from samebits.formats.tiled import TiledWeight
 from samebits.models.spec import Weights
 
-Named = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+Named = Given | Iterable[tuple[str, torch.Tensor]]
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to a module's name.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
@@ -43,11 +45,12 @@ def update(checkpoint: Checkpoint, named: Named) -> None:
     """Replace some or all of the weights. If any name, shape or dtype is wrong, none is changed."""
     weights, state, given = checkpoint.weights, checkpoint.state, by_name(named)
     names, schemes, quantize = checkpoint.recipe
+    device, dtype = weights.embedding.device, weights.embedding.dtype
     layers = [
         (with_layout(source, loaded, given), loaded) for source, loaded in _layer_weights(names, weights)
     ]
-    tensors = GivenTensors(given, KeptTensors(layers, given))
-    reader = Reader(tensors, weights.embedding.device, weights.embedding.dtype, quantize)
+    tensors = GivenTensors(ReadOnDemand(given, device, dtype), KeptTensors(layers, given))
+    reader = Reader(tensors, device, dtype, quantize)
     touched = {name.rsplit(".", depth)[0] for name in given for depth in range(name.count(".") + 1)}
     every = _parts(Assembly(names, schemes, reader), weights, layers)
     parts = [part for part in every if touched.intersection(part.modules)]
@@ -67,9 +70,11 @@ def update(checkpoint: Checkpoint, named: Named) -> None:
     state.unwritten.difference_update(part.modules[0] for part in parts)
 
 
-def by_name(named: Any) -> dict[str, torch.Tensor]:
-    """The tensors by the names that they have in a checkpoint."""
-    wrong = "named_tensors must be a dict of tensors by name, or (name, tensor) pairs"
+def by_name(named: Any) -> Given:
+    """The tensors, or those of a model in memory, by the names that they have in a checkpoint."""
+    if isinstance(named, torch.nn.Module):
+        return live_tensors(named)
+    wrong = "named_tensors must be a dict of tensors by name, or (name, tensor) pairs, or a model"
     given = {}
     if not isinstance(named, Iterable):
         raise TypeError(wrong)
@@ -77,7 +82,9 @@ def by_name(named: Any) -> dict[str, torch.Tensor]:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise TypeError(wrong)
         name, tensor = _WRAPPERS.sub("", pair[0]), pair[1]
-        if not isinstance(tensor, torch.Tensor):
+        if hasattr(tensor, "full_tensor"):
+            tensor = LiveTensor(Adapted(tensor), sharded=True)
+        if not isinstance(tensor, torch.Tensor | LiveTensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
         if name in given:
             raise ValueError(f"tensor {name} is given twice")
