@@ -6,7 +6,7 @@ import pytest
 
 from samebits.checkpoint import load
 from samebits.checkpoint.config import read_spec
-from tests.support.checkpoints import CPU, tiny_config
+from tests.support.checkpoints import CPU, YARN, tiny_config
 from tests.support.moe_checkpoints import MIXTURES, mixture_config
 
 LONGROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 16, "long_factor": [2.0] * 16}
@@ -45,10 +45,43 @@ def assert_refused(folder, config, message):
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        ({"model_type": "gemma3"}, "text_config is None"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "model_type is 'mistral4'"),
     ],
 )
 def test_refused_before_the_weights_are_looked_for(tmp_path, options, message):
     assert_refused(tmp_path, tiny_config(**options), message)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("smollm3", {"no_rope_layers": [1], "layer_types": ["full_attention"] * 2}, "no_rope_layers is"),
+        ("smollm3", {"sliding_window": 8, "layer_types": ["sliding_attention"] * 2}, "use_sliding_window"),
+        ("olmo2", {"sliding_window": 8}, "sliding_window is 8"),
+        ("olmo3", {"rope_scaling": None, "rope_parameters": YARN}, "outside any layer type"),
+        ("olmo3", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
+        ("phi3", {"rope_scaling": None, "partial_rotary_factor": 0.1}, "partial_rotary_factor must"),
+        ("phi3", {"rope_scaling": None, "partial_rotary_factor": 2.0}, "partial_rotary_factor must"),
+        ("phi3", {"partial_rotary_factor": 0.5}, "short_factor"),
+        (
+            "ministral3",
+            {"rope_parameters": {"llama_4_scaling_beta": 0.1}},
+            "original_max_position_embeddings",
+        ),
+        ("ministral3", {"rope_parameters": {**YARN, "llama_4_scaling_beta": "low"}}, "beta is 'low'"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is 50"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
+        ("gemma3_text", {"hidden_activation": "relu"}, "hidden_activation is 'relu'"),
+        ("gemma3_text", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar is 0"),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "'mamba' layers"),
+        ("granitemoehybrid", {"num_local_experts": 8}, "num_local_experts is 8"),
+        ("granitemoehybrid", {"position_embedding_type": "nope"}, "position_embedding_type is 'nope'"),
+    ],
+)
+def test_a_familys_own_option_is_refused(tmp_path, family, options, message):
+    assert_refused(tmp_path, tiny_config(family, **options), message)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +108,8 @@ def test_refused_before_the_weights_are_looked_for(tmp_path, options, message):
         ("deepseek_v3", {"n_group": 3}, "n_group is 3"),
         ("deepseek_v3", {"num_experts_per_tok": 5}, "only 4 to choose from"),
         ("deepseek_v3", {"kv_lora_rank": 72}, "kv_lora_rank"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types is"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense", "hash"]}, "mlp_layer_types is 'hash'"),
     ],
 )
 def test_a_mixture_is_refused_before_the_weights_are_looked_for(tmp_path, family, options, message):

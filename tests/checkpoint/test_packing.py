@@ -12,7 +12,7 @@ from samebits.checkpoint.packing import packed_matrices, table_addresses
 from samebits.ops.launch import Target
 from samebits.ops.linear.packing_rule import worth_packing
 from tests.support.asserts import assert_same_bits
-from tests.support.checkpoints import CPU, our_logits, read_tensors, save_tiny
+from tests.support.checkpoints import CPU, FAMILIES, our_logits, read_tensors, save_tiny
 from tests.support.engines import VOCABULARY, packing_everything, save_model, tiny_llm
 from tests.support.moe_checkpoints import MIXTURES, save_mixture
 from tests.support.prompts import mixed_params, random_prompts
@@ -31,10 +31,12 @@ def test_only_wide_matrices_on_hopper_are_packed(tmp_path):
     assert not packed_matrices(load(save_tiny(tmp_path), CPU).weights)
 
 
-@pytest.mark.parametrize("form", [*MIXTURES, "tied", "untied"])
+@pytest.mark.parametrize("form", [*MIXTURES, "phi3", "gemma3_text", "tied", "untied"])
 def test_packing_changes_no_bit_through_whole_and_partial_updates(tmp_path, form):
     if form in MIXTURES:
         folder = save_mixture(tmp_path, form)
+    elif form in FAMILIES:
+        folder = save_tiny(tmp_path, form)
     else:
         folder = save_tiny(tmp_path, "qwen2", tie_word_embeddings=form == "tied")
     with packing_everything():

@@ -5,11 +5,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.models.phi3.modeling_phi3 import Phi3RotaryEmbedding
 
 from samebits.checkpoint.config import read_spec
 from samebits.integrations.transformers import patch
 from tests.support.asserts import assert_same_bits
-from tests.support.checkpoints import TOKENS, tiny_config, tiny_model
+from tests.support.checkpoints import CPU, TOKENS, tiny_config, tiny_model
 
 ORIGINAL = {"original_max_position_embeddings": 64}
 KINDS = {
@@ -83,3 +84,19 @@ def test_scaled_queries_leave_the_context_before_the_scaling_starts():
     options = rope("yarn")
     options["rope_parameters"]["llama_4_scaling_beta"] = 0.1
     assert read_spec(tiny_config("mistral", **options)).context == 64
+    assert read_spec(tiny_config("ministral3", **options)).context == 512
+
+
+def test_longrope_serves_only_the_lengths_at_which_its_factors_stay_the_same():
+    config = tiny_config("phi3")
+    short, scaling = read_spec(config), config["rope_scaling"]
+    scaling["short_factor"] = scaling["long_factor"]
+    long = read_spec(config)
+    assert (short.context, long.context) == (256, 512)
+    theirs = Phi3RotaryEmbedding(AutoConfig.for_model(**tiny_config("phi3")))
+    for spec in (short, long):
+        positions = torch.arange(spec.context)[None]
+        want = torch.cat([half[0, :, :12] for half in theirs(torch.ones(1), positions)], 1)
+        torch.testing.assert_close(
+            spec.layers[0].mixer.rope.table(spec.context, CPU), want, rtol=0, atol=1e-4
+        )

@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from samebits.checkpoint import load, update
-from tests.support.checkpoints import CPU, our_logits, read_tensors, save_tiny, shuffle_tensors
+from tests.support.checkpoints import (
+    CPU,
+    FAMILIES,
+    TOKENS,
+    our_logits,
+    read_tensors,
+    save_tiny,
+    shuffle_tensors,
+)
 from tests.support.fp8_checkpoints import FORMATS, save_fp8
 from tests.support.moe_checkpoints import MIXTURES, save_mixture, save_mxfp4
 
@@ -32,6 +40,18 @@ def test_every_form_of_checkpoint_updates(tmp_path, form):
     assert torch.equal(after, our_logits(load(folder, CPU, quantize=quantize))) and not torch.equal(
         after, before
     )
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8", "int4-weights"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_updates_its_norms_and_then_the_rest(tmp_path, family, quantize):
+    checkpoint = load(save_tiny(tmp_path, family), CPU, quantize=quantize)
+    seen = [our_logits(checkpoint, TOKENS[:4])]
+    for only in ("norm", ""):
+        update(checkpoint, shuffle_tensors(tmp_path, only))
+        seen.append(our_logits(checkpoint, TOKENS[:4]))
+        assert torch.equal(seen[-1], our_logits(load(tmp_path, CPU, quantize=quantize), TOKENS[:4]))
+        assert not torch.equal(seen[-1], seen[-2])
 
 
 def test_tensors_that_are_stored_as_one_must_come_together(tmp_path):

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from samebits.checkpoint import load
 from tests.support.asserts import assert_as_accurate
 from tests.support.checkpoints import (
+    CPU,
     TOKENS,
     edited_tensors,
     our_logits,
@@ -37,14 +38,25 @@ def assert_matches(checkpoint, dequantized, x_scale, static_scales=None):
     )
 
 
-@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
-def test_stored_format(tmp_path, device, form):
-    plain = save_tiny(tmp_path / "plain", "qwen2")
+def assert_stored_format_matches(tmp_path, device, family, form):
+    plain = save_tiny(tmp_path / "plain", family)
     folder = save_fp8(plain, tmp_path / "fp8", form)
     scales = {
         name.removesuffix(f".{form.input_scale}"): scale for name, scale in read_tensors(folder).items()
     }
     assert_matches(load(folder, device), plain, form.x_scale, scales)
+
+
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+def test_stored_format(tmp_path, device, form):
+    assert_stored_format_matches(tmp_path, device, "qwen2", form)
+
+
+@pytest.mark.parametrize(
+    ("family", "form"), [("phi3", "fine-grained"), ("ministral3", "fine-grained static")]
+)
+def test_fused_modules_and_scaled_queries(tmp_path, family, form):
+    assert_stored_format_matches(tmp_path, CPU, family, FORMATS[form])
 
 
 @pytest.mark.parametrize(("mode", "x_scale"), [("fp8", "token"), ("fp8-weights", None)])

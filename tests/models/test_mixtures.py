@@ -3,17 +3,14 @@
 import pytest
 import torch
 
-import samebits as sb
 from samebits.checkpoint import load
-from tests.support.checkpoints import TINY
-from tests.support.engines import assert_rescoring_agrees
+from tests.support.engines import assert_alone_batched_and_rescored_agree
 from tests.support.moe_checkpoints import (
     MIXTURES,
     assert_mixture_matches,
     save_mixture,
     save_mxfp4,
 )
-from tests.support.prompts import mixed_params, random_prompts
 
 pytestmark = pytest.mark.large
 
@@ -28,6 +25,7 @@ OPTIONS = {
         "deepseek_v3",
         {"q_lora_rank": None, "n_shared_experts": 2, "n_group": 1, "rope_parameters": None},
     ),
+    "glm dense last": ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}),
     "deepseek others": (
         "deepseek_v3",
         {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False, "rms_norm_eps": 0.1},
@@ -63,11 +61,4 @@ def test_same_bits_alone_batched_and_rescored(tmp_path, device, family, form):
     if form == "mxfp4":
         folder, form = save_mxfp4(folder, tmp_path / "mxfp4"), None
     options = {"kv_dtype": "int8"} if form == "int8 cache" else {"quantize": form}
-    llm = sb.LLM(folder, device, **options, max_batch=3, cache_tokens=256, speculate=False)
-    # The first sequence decodes across the end of a page and of Llama4's chunk.
-    prompts = [list(range(28)), *random_prompts(3, TINY["vocab_size"], 50)]
-    params = mixed_params(len(prompts), 8)
-    together = llm.generate(prompts, params)
-    assert together == [llm.generate([prompt], p)[0] for prompt, p in zip(prompts, params, strict=True)]
-    llm.engine.scheduler.chunk_tokens = 23
-    assert_rescoring_agrees(llm, together)
+    assert_alone_batched_and_rescored_agree(folder, device, **options)

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from samebits.models.cache import PAGE_SIZE, KVCache, Placement, layer_groups
 from samebits.models.decoder import Batch, Decoder
 
 CPU = torch.device("cpu")
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
 # One geometry for every test, since each new shape compiles kernels. Heads are 32 wide.
 TINY = {
     "vocab_size": 320,
@@ -24,18 +23,90 @@ TINY = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
 }
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+    "rms_norm_eps": 0.1,
+    "tie_word_embeddings": True,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+_TOKEN_IDS = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
+_MIXED_WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+# The families without experts. Options that are easy to miss are set so that missing one shows in 48 tokens.
+FAMILIES = {
+    "llama": {},
+    "mistral": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 32},
+    "smollm3": {**_TOKEN_IDS, "no_rope_layer_interval": 2},
+    "olmo2": _TOKEN_IDS,
+    "olmo3": {**_TOKEN_IDS, **_MIXED_WINDOWS, "rope_scaling": YARN},
+    "phi3": {
+        **_TOKEN_IDS,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 256,
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.0] * 4, "long_factor": [4.0] * 12},
+    },
+    "ministral3": {
+        "head_dim": 32,
+        "rope_parameters": {
+            **YARN,
+            "factor": 64.0,
+            "original_max_position_embeddings": 8,
+            "llama_4_scaling_beta": 0.5,
+        },
+    },
+    "gemma3_text": {
+        **_MIXED_WINDOWS,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 100,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "granite": GRANITE,
+    "granitemoehybrid": {
+        **GRANITE,
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "intermediate_size": 64,
+        "shared_intermediate_size": TINY["intermediate_size"],
+    },
+}
 TOKENS = torch.randint(TINY["vocab_size"], (48,), generator=torch.Generator().manual_seed(0))
 
 
 def tiny_config(family="llama", **overrides):
     """The content of a config.json."""
-    head_dim = {"head_dim": 32} if family == "qwen3" else {}
-    return {"model_type": family, **TINY, **head_dim, **copy.deepcopy(overrides)}
+    return copy.deepcopy({"model_type": family, **TINY, **FAMILIES.get(family, {}), **overrides})
 
 
 def tiny_model(family="llama", dtype=torch.bfloat16, **overrides):
+    config = AutoConfig.for_model(**tiny_config(family, **overrides))
+    return randomized(AutoModelForCausalLM.from_config(config), dtype)
+
+
+def tiny_multimodal(family, **overrides):
+    """The multimodal model whose text model is of this family."""
+    vision = {
+        **dict.fromkeys(("hidden_size", "intermediate_size", "head_dim"), 16),
+        **{"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28, "patch_size": 14},
+    }
+    text = tiny_config(family, **overrides)
+    config = AutoConfig.for_model(
+        "gemma3" if family == "gemma3_text" else "mistral3",
+        text_config=text,
+        vision_config=vision,
+        mm_tokens_per_image=4,
+        tie_word_embeddings=text.get("tie_word_embeddings", True),
+    )
+    return randomized(AutoModelForImageTextToText.from_config(config))
+
+
+def randomized(model, dtype=torch.bfloat16):
     """A seeded model in which every parameter moves the logits, as the usual zeros and ones would not."""
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**tiny_config(family, **overrides)))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         mean, spread = (

@@ -8,6 +8,7 @@ import samebits as sb
 from samebits.engine import draft_policy
 from samebits.ops.linear import packing_rule
 from tests.support.checkpoints import TINY, save_tiny
+from tests.support.prompts import mixed_params, random_prompts
 
 VOCABULARY = TINY["vocab_size"]
 
@@ -75,3 +76,14 @@ def assert_rescoring_agrees(llm, completions):
     scores = llm.score([done.prompt_token_ids + done.token_ids for done in completions])
     for index, (score, done) in enumerate(zip(scores, completions, strict=True)):
         assert score[-len(done.logprobs) :] == done.logprobs, f"completion {index} differs when rescored"
+
+
+def assert_alone_batched_and_rescored_agree(folder, device, **options):
+    llm = sb.LLM(folder, device, **options, max_batch=3, cache_tokens=256, speculate=False)
+    # The first sequence decodes across the end of a page and of Llama4's chunk.
+    prompts = [list(range(28)), *random_prompts(3, VOCABULARY, 50)]
+    params = mixed_params(len(prompts), 8)
+    together = llm.generate(prompts, params)
+    assert together == [llm.generate([prompt], p)[0] for prompt, p in zip(prompts, params, strict=True)]
+    llm.engine.scheduler.chunk_tokens = 23
+    assert_rescoring_agrees(llm, together)

@@ -13,8 +13,10 @@ import samebits as sb
 from samebits.models.layers import mixture
 from tests.support.asserts import assert_as_accurate
 from tests.support.checkpoints import (
+    GRANITE,
     TINY,
     TOKENS,
+    YARN,
     edited_tensors,
     our_logits,
     save_tiny,
@@ -25,18 +27,20 @@ from tests.support.fp8_checkpoints import set_quantization
 
 EXPERTS, WIDTH = 8, TINY["intermediate_size"]
 _LOCAL = {"num_local_experts": EXPERTS, "num_experts_per_tok": 2}
-_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+_LATENT = {
+    "n_routed_experts": EXPERTS,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": WIDTH,
+    "num_key_value_heads": TINY["num_attention_heads"],
+    "q_lora_rank": 128,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 48,
+}
 # Every option that is easy to miss is set so that missing it shows in 48 tokens.
 MIXTURES = {
-    "granitemoe": {
-        **_LOCAL,
-        "embedding_multiplier": 12.0,
-        "attention_multiplier": 0.1,
-        "residual_multiplier": 0.22,
-        "logits_scaling": 6.0,
-        "rms_norm_eps": 0.1,
-        "tie_word_embeddings": True,
-    },
+    "granitemoe": _LOCAL | GRANITE,
     "mixtral": _LOCAL,
     "qwen3_moe": {
         "num_experts": EXPERTS,
@@ -48,7 +52,7 @@ MIXTURES = {
         **_LOCAL,
         "head_dim": 32,
         "sliding_window": 8,
-        "rope_parameters": {**_YARN, "truncate": False},
+        "rope_parameters": {**YARN, "truncate": False},
     },
     "llama4_text": {
         **_LOCAL,
@@ -61,20 +65,13 @@ MIXTURES = {
         "attn_scale": 0.5,
     },
     "deepseek_v3": {
-        "n_routed_experts": EXPERTS,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": WIDTH,
+        **_LATENT,
         "n_group": 2,
         "topk_group": 1,
         "first_k_dense_replace": 1,
-        "num_key_value_heads": TINY["num_attention_heads"],
-        "q_lora_rank": 128,
-        "kv_lora_rank": 64,
-        "qk_nope_head_dim": 32,
-        "qk_rope_head_dim": 16,
-        "v_head_dim": 48,
-        "rope_parameters": {**_YARN, "mscale": 0.7, "mscale_all_dim": 1.3},
+        "rope_parameters": {**YARN, "mscale": 0.7, "mscale_all_dim": 1.3},
     },
+    "glm4_moe_lite": _LATENT,
 }
 
 

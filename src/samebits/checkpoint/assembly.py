@@ -93,4 +93,4 @@ class Assembly:
             weight = torch.ones(source.width, dtype=reader.dtype, device=reader.device)
         else:
             weight = reader.stack({source.module: source.width}, "weight", reader.dtype)
-        return Norm(weight, source.eps or self.names.spec.norm_eps)
+        return source.as_norm(weight, self.names.spec.norm_eps)

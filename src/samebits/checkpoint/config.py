@@ -8,9 +8,10 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from samebits.checkpoint.families import FAMILIES, Family
+from samebits.checkpoint.multimodal import MULTIMODAL, text_model
 from samebits.checkpoint.names import Names
 from samebits.checkpoint.options import need_option
-from samebits.checkpoint.rope import read_context, read_rope
+from samebits.checkpoint.rope import check_rope, read_context, read_rope
 from samebits.models.layers.attention import AttentionSpec
 from samebits.models.layers.latent import LatentSpec
 from samebits.models.layers.mixture import MixtureSpec
@@ -44,6 +45,7 @@ _SIZES = (
     "sliding_window",
     "attention_chunk_size",
     "intermediate_size_mlp",
+    "shared_intermediate_size",
     "moe_intermediate_size",
     "num_experts",
     "num_local_experts",
@@ -63,29 +65,18 @@ _SIZES = (
     "qk_nope_head_dim",
 )
 _HEAD_SIZES = range(16, MAX_HEAD_SIZE + 1, 16)
-# A multimodal Llama4 holds its text model under a prefix, beside modules that are not loaded.
-_LLAMA4_PREFIX, _LLAMA4_VISION = "language_model.", ("vision_model.", "multi_modal_projector.")
-
-
-def _text_config(config: dict[str, Any]) -> dict[str, Any]:
-    if config.get("model_type") != "llama4":
-        return config
-    need_option("architectures", config.get("architectures"), (["Llama4ForConditionalGeneration"], None))
-    if not isinstance(config.get("text_config"), dict):
-        raise ValueError(f"the config's text_config is {config.get('text_config')!r}; it must be an object")
-    return {"model_type": "llama4_text", **config["text_config"]}
 
 
 def _family(config: dict[str, Any]) -> Family:
     """The config's family, once no option is found that it does not implement."""
-    need_option("model_type", config.get("model_type"), FAMILIES)
+    need_option("model_type", config.get("model_type"), [*FAMILIES, *MULTIMODAL])
     family = FAMILIES[config["model_type"]]
     need_option("architectures", config.get("architectures"), ([family.architecture], None))
     for option, allowed in (_NEUTRAL | dict(family.fixed)).items():
         if option not in family.frees:
             need_option(option, config.get(option), allowed)
     for size in _SIZES:
-        if isinstance(config.get(size), int) and config[size] < 1:
+        if size not in family.frees and isinstance(config.get(size), int) and config[size] < 1:
             raise ValueError(f"the config's {size} is {config[size]}; it must be at least 1")
     return family
 
@@ -146,17 +137,20 @@ _CHECKS: dict[type, Callable[[Any], None]] = {
 
 
 def read_spec(config: dict[str, Any]) -> Spec:
-    config = _text_config(config)
+    config, _ = text_model(config)
     family = _family(config)
     c = _with_defaults(config)
-    need_option("hidden_act", c.hidden_act, ACTIVATIONS)
+    activation = getattr(c, family.activation)
+    need_option(family.activation, activation, ACTIVATIONS)
+    check_rope(c, family.rope)
     head_dim = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
-    attention = AttentionSpec(c.num_attention_heads, c.num_key_value_heads, head_dim, read_rope(c, head_dim))
-    mlp = MlpSpec(c.intermediate_size, ACTIVATIONS[c.hidden_act])
+    rope = None if family.rope.by_layer_type else read_rope(c, head_dim)
+    attention = AttentionSpec(c.num_attention_heads, c.num_key_value_heads, head_dim, rope)
+    mlp = MlpSpec(c.intermediate_size, ACTIVATIONS[activation])
     usual = {
         "vocabulary": c.vocab_size,
         "hidden": c.hidden_size,
-        "context": read_context(c),
+        "context": read_context(c, family.rope),
         "norm_eps": c.rms_norm_eps,
         "tied": c.tie_word_embeddings,
     }
@@ -169,10 +163,8 @@ def read_spec(config: dict[str, Any]) -> Spec:
 
 
 def read_names(config: dict[str, Any]) -> Names:
-    spec, text = read_spec(config), _text_config(config)
-    layouts = FAMILIES[text["model_type"]].layouts
-    if text is not config:
-        return Names(spec, layouts, _LLAMA4_PREFIX, _LLAMA4_VISION)
-    # DeepSeek stores the layers that predict further tokens after its own.
-    further = range(getattr(_with_defaults(config), "num_nextn_predict_layers", None) or 0)
-    return Names(spec, layouts, skipped=tuple(f"model.layers.{len(spec.layers) + i}." for i in further))
+    spec, (text, nesting) = read_spec(config), text_model(config)
+    # DeepSeek and GLM store the layers that predict further tokens after their own.
+    further = range(getattr(_with_defaults(text), "num_nextn_predict_layers", None) or 0)
+    skipped = tuple(f"{nesting.prefix}model.layers.{len(spec.layers) + i}." for i in further)
+    return Names(spec, FAMILIES[text["model_type"]].layouts, nesting, skipped)

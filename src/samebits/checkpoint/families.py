@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 from samebits.checkpoint.names import FUSED, Layout
 from samebits.checkpoint.options import need_option
+from samebits.checkpoint.rope import RopeFeatures, read_rope
 from samebits.models.layers.attention import AttentionSpec, TemperatureSpec
 from samebits.models.layers.latent import LatentSpec
 from samebits.models.layers.mixture import MixtureSpec
 from samebits.models.layers.mlp import MlpSpec
 from samebits.models.spec import FeedForwardSpec, LayerSpec, MixerSpec
+from samebits.settings import check_size
 
 Fields = dict[str, Any]
+_OUTPUT_NORMS_ONLY = {"input_norms": False, "output_norms": True}
 
 
 def _layers(
@@ -37,13 +40,23 @@ def _windowed_by_type(c: Any, attention: AttentionSpec) -> list[AttentionSpec]:
     return [replace(attention, window=windows[kind]) for kind in c.layer_types]
 
 
+def _rotated_by_type(c: Any, attention: AttentionSpec) -> list[AttentionSpec]:
+    """Each type of layer has RoPE parameters of its own, as well as its window."""
+    mixers = _windowed_by_type(c, attention)
+    ropes = {kind: read_rope(c, attention.head_dim, kind) for kind in dict.fromkeys(c.layer_types)}
+    return [replace(mixer, rope=ropes[kind]) for mixer, kind in zip(mixers, c.layer_types, strict=True)]
+
+
+def _for_each_layer(c: Any, name: str) -> list[Any]:
+    entries = getattr(c, name)
+    if len(entries) < c.num_hidden_layers:
+        raise ValueError(f"the config's {name} is {entries}; it needs an entry for each layer")
+    return entries[: c.num_hidden_layers]
+
+
 def _uses_rope(c: Any) -> list[int]:
     """Despite its name, no_rope_layers has a 1 for each layer that does use RoPE."""
-    if len(c.no_rope_layers) < c.num_hidden_layers:
-        raise ValueError(
-            f"the config's no_rope_layers is {c.no_rope_layers}; it needs an entry for each layer"
-        )
-    return c.no_rope_layers[: c.num_hidden_layers]
+    return _for_each_layer(c, "no_rope_layers")
 
 
 def _routed_where(
@@ -94,18 +107,68 @@ def _smollm3(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
     return {"layers": _layers(c, mixers, replace(mlp, bias=c.mlp_bias))}
 
 
-def _granite_moe(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+def _olmo2(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    return {"layers": _layers(c, _with_bias(c, attention, joint_norms=True), mlp), **_OUTPUT_NORMS_ONLY}
+
+
+def _olmo3(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    mixers = _rotated_by_type(c, _with_bias(c, attention, joint_norms=True))
+    return {"layers": _layers(c, mixers, mlp), **_OUTPUT_NORMS_ONLY}
+
+
+def _ministral3(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    if beta := c.rope_parameters.get("llama_4_scaling_beta"):
+        if not (isinstance(beta, int | float) and math.isfinite(beta)):
+            raise ValueError(f"the config's llama_4_scaling_beta is {beta!r}; it must be a finite number")
+        name = "original_max_position_embeddings"
+        original = check_size(f"the config's {name}", c.rope_parameters.get(name))
+        attention = replace(attention, temperature=TemperatureSpec(original, beta, from_zero=True))
+    return _mistral(c, attention, mlp)
+
+
+def _gemma3(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    scale = 1 / math.sqrt(_number(c, "query_pre_attn_scalar"))
+    mixers = _rotated_by_type(c, _with_bias(c, attention, head_norms="learned", scale=scale))
+    return {
+        "layers": _layers(c, mixers, mlp),
+        "output_norms": True,
+        "norm_offset": 1.0,
+        "lookup_scale": math.sqrt(c.hidden_size),
+    }
+
+
+def _with_multipliers(c: Any, attention: AttentionSpec, mlp: FeedForwardSpec) -> Fields:
+    """What all Granite models have in common."""
     # The residual stream is held divided by its multiplier, so each block adds its output as it is. A norm
     # gives the same result on that stream once its eps is divided likewise.
     residual = _number(c, "residual_multiplier")
     attention = _with_bias(c, attention, scale=float(_number(c, "attention_multiplier")))
     return {
-        "layers": _layers(c, attention, _mixture(c, mlp)),
+        "layers": _layers(c, attention, mlp),
         "norm_eps": c.rms_norm_eps / residual**2,
         "embedding_scale": _number(c, "embedding_multiplier") / residual,
         "residual_scale": residual,
         "logit_scale": 1 / _number(c, "logits_scaling"),
     }
+
+
+def _granite(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    return _with_multipliers(c, attention, replace(mlp, bias=c.mlp_bias))
+
+
+def _granite_hybrid(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    """Granite 4.0's checkpoints that have neither Mamba layers nor experts."""
+    if set(c.layer_types) != {"full_attention"}:
+        raise ValueError(
+            "the config's layer_types has 'mamba' layers, which are not implemented; each must be 'attention'"
+        )
+    need_option("num_local_experts", c.num_local_experts, [0])
+    need_option("position_embedding_type", c.position_embedding_type, ["rope"])
+    return _with_multipliers(c, attention, replace(mlp, width=c.shared_intermediate_size))
+
+
+def _granite_moe(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    return _with_multipliers(c, attention, _mixture(c, mlp))
 
 
 def _mixtral(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
@@ -158,7 +221,8 @@ def _deepseek_scale(c: Any) -> float:
     return correction**2 / math.sqrt(c.qk_head_dim)
 
 
-def _deepseek_v3(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+def _like_deepseek(c: Any, attention: AttentionSpec, mlp: MlpSpec, routed: Callable[[int], bool]) -> Fields:
+    """Latent attention in every layer, and a mixture in those whose index is `routed`."""
     need_option("num_key_value_heads", c.num_key_value_heads, [c.num_attention_heads])
     assert attention.rope is not None
     latent = LatentSpec(
@@ -185,8 +249,18 @@ def _deepseek_v3(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
         scale=_number(c, "routed_scaling_factor"),
         choice_bias=True,
     )
-    mlps = _routed_where(c, lambda i: i >= (c.first_k_dense_replace or 0), mixture, mlp)
-    return {"layers": _layers(c, latent, mlps)}
+    return {"layers": _layers(c, latent, _routed_where(c, routed, mixture, mlp))}
+
+
+def _deepseek_v3(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    return _like_deepseek(c, attention, mlp, lambda i: i >= (c.first_k_dense_replace or 0))
+
+
+def _glm4_moe_lite(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    kinds = _for_each_layer(c, "mlp_layer_types")
+    for kind in kinds:
+        need_option("mlp_layer_types", kind, ("dense", "sparse"))
+    return _like_deepseek(c, attention, mlp, lambda i: kinds[i] == "sparse")
 
 
 class Family(NamedTuple):
@@ -195,10 +269,17 @@ class Family(NamedTuple):
     fixed: Mapping[str, tuple[Any, ...]] = {}  # options that it does not read, and their harmless values
     layouts: tuple[Layout, ...] = (Layout(),)  # that of the Hub's checkpoints first
     frees: tuple[str, ...] = ()  # options that it reads, and other families refuse
+    rope: RopeFeatures = RopeFeatures()
+    activation: str = "hidden_act"  # the option that names it
 
 
 _NO_LAYER_TYPES = {"layer_types": (None,)}
 _NO_WINDOWS = {"sliding_window": (None,), **_NO_LAYER_TYPES}
+_DEEPSEEK_ROUTING = {
+    "scoring_func": ("sigmoid", None),
+    "topk_method": ("noaux_tc", None),
+    "moe_layer_freq": (1, None),
+}
 _FUSED = Layout(experts=FUSED)
 _LLAMA4 = Layout("feed_forward", "router", shared="shared_expert")
 
@@ -208,6 +289,37 @@ FAMILIES = {
     "qwen2": Family("Qwen2ForCausalLM", _qwen2),
     "qwen3": Family("Qwen3ForCausalLM", _qwen3),
     "smollm3": Family("SmolLM3ForCausalLM", _smollm3),
+    "olmo2": Family("Olmo2ForCausalLM", _olmo2, _NO_WINDOWS),
+    "olmo3": Family("Olmo3ForCausalLM", _olmo3, rope=RopeFeatures(by_layer_type=True)),
+    "phi3": Family(
+        "Phi3ForCausalLM",
+        _mistral,
+        _NO_LAYER_TYPES,
+        (Layout(mlp=("gate_up_proj", "down_proj"), qkv=("qkv_proj",)),),
+        rope=RopeFeatures(partial=True, longrope=True),
+    ),
+    "ministral3": Family(
+        "Ministral3ForCausalLM", _ministral3, _NO_LAYER_TYPES, rope=RopeFeatures(scaled_queries=True)
+    ),
+    "gemma3_text": Family(
+        "Gemma3ForCausalLM",
+        _gemma3,
+        {
+            "attn_logit_softcapping": (None,),
+            "final_logit_softcapping": (None,),
+            "use_bidirectional_attention": (False, None),
+        },
+        rope=RopeFeatures(by_layer_type=True),
+        activation="hidden_activation",
+    ),
+    "granite": Family("GraniteForCausalLM", _granite, _NO_WINDOWS),
+    "granitemoehybrid": Family(
+        "GraniteMoeHybridForCausalLM",
+        _granite_hybrid,
+        {"sliding_window": (None,), "normalization_function": ("rmsnorm", None)},
+        (Layout("shared_mlp", mlp=("input_linear", "output_linear")),),
+        frees=("num_local_experts", "num_experts_per_tok"),
+    ),
     "granitemoe": Family(
         "GraniteMoeForCausalLM",
         _granite_moe,
@@ -238,14 +350,9 @@ FAMILIES = {
         frees=("attention_chunk_size",),
     ),
     "deepseek_v3": Family(
-        "DeepseekV3ForCausalLM",
-        _deepseek_v3,
-        {
-            **_NO_WINDOWS,
-            "scoring_func": ("sigmoid", None),
-            "topk_method": ("noaux_tc", None),
-            "moe_layer_freq": (1, None),
-        },
-        (Layout(), _FUSED),
+        "DeepseekV3ForCausalLM", _deepseek_v3, _NO_WINDOWS | _DEEPSEEK_ROUTING, (Layout(), _FUSED)
+    ),
+    "glm4_moe_lite": Family(
+        "Glm4MoeLiteForCausalLM", _glm4_moe_lite, _NO_WINDOWS | _DEEPSEEK_ROUTING, (Layout(), _FUSED)
     ),
 }

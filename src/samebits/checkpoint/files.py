@@ -66,6 +66,12 @@ def _download_all_but_weights(repo: str, revision: str | None) -> Path:
         ) from error
 
 
+def _special_float(content: dict[str, Any]) -> Any:
+    """JSON has no infinity or NaN, so transformers writes each as an object."""
+    name = content.get("__float__")
+    return float(name) if name in ("Infinity", "-Infinity", "NaN") else content
+
+
 class Files:
     """The folder of a checkpoint. From the Hub, the weights arrive only when `shards` asks for them."""
 
@@ -97,7 +103,7 @@ class Files:
         if not self.has(name):
             return {}
         try:
-            content = json.loads((self.folder / name).read_bytes())
+            content = json.loads((self.folder / name).read_bytes(), object_hook=_special_float)
         except ValueError as error:
             raise ValueError(f"{name} of {self.name} is not valid JSON: {error}") from error
         if not isinstance(content, dict):

@@ -93,7 +93,9 @@ def load(
         console=Console(stderr=True, quiet=not progress), transient=True, disable=not progress
     ) as bar:
         task = bar.add_task("Loading weights", total=1)
-        tensors = StoredTensors(shards, lambda share: bar.update(task, completed=share))
+        tensors = StoredTensors(
+            shards, lambda share: bar.update(task, completed=share), names.nesting.as_stored
+        )
         schemes = stored_schemes(names, schemes, tensors)
         dtype = dtype or _half(config, tensors.peek(f"{embedding_module(names, tensors)}.weight").dtype)
         assembly = Assembly(names, schemes, Reader(tensors, device, dtype, quantize))

@@ -7,13 +7,18 @@ both walk. A new kind of mixer needs only a function that names its tensors, and
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
+from samebits.checkpoint.multimodal import Nesting
 from samebits.models.layers.attention import AttentionSpec, AttentionWeights
 from samebits.models.layers.latent import LatentSpec, LatentWeights
 from samebits.models.layers.mixture import MixtureSpec
 from samebits.models.layers.mlp import MlpSpec, MlpWeights
-from samebits.models.spec import Layer, Spec
+from samebits.models.spec import FeedForwardSpec, Layer, Spec
+from samebits.operands import Norm
 
 MLP = ("gate_proj", "up_proj", "down_proj")
 FUSED = ("experts.gate_up_proj", "experts.down_proj")
@@ -26,7 +31,7 @@ _UNUSED = re.compile(
 
 
 class Layout(NamedTuple):
-    """One way to store a layer's MLP or experts. The other names are within `block`."""
+    """One way to store a layer's matrices. Those of its MLP or its experts are within `block`."""
 
     block: str = "mlp"
     router: str = "gate"
@@ -35,12 +40,21 @@ class Layout(NamedTuple):
     shared: str = "shared_experts"
     transposed: bool = False  # the two tensors are [E, K, N]
     interleaved: bool = False  # their gate and up rows alternate
+    # The gate, up and down modules of a plain MLP, or one module for the first two and then down.
+    mlp: tuple[str, ...] = MLP
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # or one module for all three
 
 
 class NormSource(NamedTuple):
     module: str | None  # None for weights of 1
     width: int
     eps: float | None = None  # if it is not the model's
+    offset: float = 0.0
+
+    def as_norm(self, stored: torch.Tensor, model_eps: float) -> Norm:
+        """The norm whose stored weights, in the model's type, are `stored`."""
+        # In 16 bits, adding the offset would round away most of a small weight.
+        return Norm(stored.float() + self.offset if self.offset else stored, self.eps or model_eps)
 
 
 class VectorSource(NamedTuple):
@@ -96,6 +110,9 @@ class RecordSource(NamedTuple):
     record: Callable[..., Any]
     fields: Mapping[str, "Source | RecordSource"]
 
+    def plus(self, **fields: "Source") -> "RecordSource":
+        return self._replace(fields={**self.fields, **fields})
+
     def leaves(self, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], "Source"]]:
         """Each source in the tree, with the fields that lead to it."""
         for field, source in self.fields.items():
@@ -108,21 +125,29 @@ class RecordSource(NamedTuple):
 Source = NormSource | VectorSource | ProjectionSource | AbsorbedSource | MixtureSource
 
 
-def _attention(spec: AttentionSpec, layer: str, hidden: int) -> RecordSource:
+def _parts(root: str, modules: Sequence[str], *rows: int) -> dict[str, int]:
+    """The modules of a stacked matrix and their row counts. A lone module holds all the rows."""
+    counts = [sum(rows)] if len(modules) == 1 else rows
+    return {f"{root}.{module}": count for module, count in zip(modules, counts, strict=True)}
+
+
+def _attention(spec: AttentionSpec, layer: str, names: "Names") -> RecordSource:
     root, q, kv = f"{layer}.self_attn", spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    qkv = {f"{root}.q_proj": q, f"{root}.k_proj": kv, f"{root}.v_proj": kv}
+    hidden, qkv = names.spec.hidden, _parts(root, names.layouts[0].qkv, q, kv, kv)
     fields: dict[str, Source] = {"qkv": ProjectionSource(qkv, hidden, spec.qkv_bias)}
-    for field in ("q_norm", "k_norm") if spec.head_norms else ():
-        module = f"{root}.{field}" if spec.head_norms == "learned" else None
-        fields[field] = NormSource(module, spec.head_dim)
+    for field, width in (("q_norm", q), ("k_norm", kv)):
+        if spec.head_norms == "unit":
+            fields[field] = NormSource(None, spec.head_dim)
+        elif spec.head_norms or spec.joint_norms:
+            fields[field] = names.norm(f"{root}.{field}", width if spec.joint_norms else spec.head_dim)
     if spec.sinks:
         fields["sinks"] = VectorSource(f"{root}.sinks", spec.heads)
     fields["out"] = ProjectionSource({f"{root}.o_proj": hidden}, q, spec.out_bias)
     return RecordSource(AttentionWeights, fields)
 
 
-def _latent(spec: LatentSpec, layer: str, hidden: int) -> RecordSource:
-    root, bottleneck = f"{layer}.self_attn", spec.query_rank
+def _latent(spec: LatentSpec, layer: str, names: "Names") -> RecordSource:
+    root, hidden, bottleneck = f"{layer}.self_attn", names.spec.hidden, spec.query_rank
     compress = {f"{root}.q_a_proj": bottleneck} if bottleneck else {}
     compress[f"{root}.kv_a_proj_with_mqa"] = spec.cache.width
     query = {f"{root}.{'q_b_proj' if bottleneck else 'q_proj'}": spec.heads * (spec.key_dim + spec.rope_dim)}
@@ -139,7 +164,7 @@ def _latent(spec: LatentSpec, layer: str, hidden: int) -> RecordSource:
     return RecordSource(LatentWeights, fields)
 
 
-_MIXERS: dict[type, Callable[[Any, str, int], RecordSource]] = {
+_MIXERS: dict[type, Callable[[Any, str, "Names"], RecordSource]] = {
     AttentionSpec: _attention,
     LatentSpec: _latent,
 }
@@ -149,8 +174,12 @@ _MIXERS: dict[type, Callable[[Any, str, int], RecordSource]] = {
 class Names:
     spec: Spec
     layouts: tuple[Layout, ...]  # any of which a checkpoint may use
-    prefix: str = ""
+    nesting: Nesting
     skipped: tuple[str, ...] = ()  # the starts of the names in modules that a decoder does not run
+
+    @property
+    def prefix(self) -> str:
+        return self.nesting.prefix
 
     @property
     def embedding_module(self) -> str:
@@ -161,30 +190,33 @@ class Names:
         return f"{self.prefix}lm_head"
 
     def is_unused(self, tensor: str) -> bool:
-        return tensor.startswith(self.skipped) or _UNUSED.search(tensor) is not None
+        return tensor.startswith(self.skipped + self.nesting.skipped) or _UNUSED.search(tensor) is not None
+
+    def norm(self, module: str, width: int | None = None) -> NormSource:
+        """By default it is as wide as the residual stream."""
+        return NormSource(module, width or self.spec.hidden, offset=self.spec.norm_offset)
 
     def final_norm(self) -> NormSource:
-        return NormSource(f"{self.prefix}model.norm", self.spec.hidden)
+        return self.norm(f"{self.prefix}model.norm")
 
     def head(self) -> ProjectionSource:
         return ProjectionSource({self.head_module: self.spec.vocabulary}, self.spec.hidden)
 
     def layer(self, index: int) -> RecordSource:
-        (mixer, mlp), hidden = self.spec.layers[index], self.spec.hidden
-        root = f"{self.prefix}model.layers.{index}"
-        fields: dict[str, Source | RecordSource] = {
-            "mixer_norm": NormSource(f"{root}.input_layernorm", hidden),
-            "mixer": _MIXERS[type(mixer)](mixer, root, hidden),
-            "mlp_norm": NormSource(f"{root}.post_attention_layernorm", hidden),
-        }
-        if isinstance(mlp, MixtureSpec):
-            layouts = [self._experts(f"{root}.{layout.block}", layout, mlp) for layout in self.layouts]
-            fields["mlp"] = MixtureSource(mlp, layouts)
-        else:
-            assert isinstance(mlp, MlpSpec)
-            projections = self._mlp(f"{root}.{self.layouts[0].block}", mlp.width, bias=mlp.bias)
-            fields["mlp"] = RecordSource(MlpWeights, projections)
-        return RecordSource(Layer, fields)
+        spec, root = self.spec.layers[index], f"{self.prefix}model.layers.{index}"
+        mixer, mlp = _MIXERS[type(spec.mixer)](spec.mixer, root, self), self._feed_forward(spec.mlp, root)
+        # The norm of this name is on the mixer's output if that has one, and otherwise on the MLP's input.
+        mlp_norm = after_mixer = self.norm(f"{root}.post_attention_layernorm")
+        if self.spec.output_norms:
+            assert isinstance(mlp, RecordSource)
+            mixer, mlp_norm = mixer.plus(out_norm=after_mixer), self.norm(f"{root}.pre_feedforward_layernorm")
+            mlp = mlp.plus(out_norm=self.norm(f"{root}.post_feedforward_layernorm"))
+        if not self.spec.input_norms:
+            return RecordSource(partial(Layer, mixer_norm=None, mlp_norm=None), {"mixer": mixer, "mlp": mlp})
+        mixer_norm = self.norm(f"{root}.input_layernorm")
+        return RecordSource(
+            Layer, {"mixer_norm": mixer_norm, "mixer": mixer, "mlp_norm": mlp_norm, "mlp": mlp}
+        )
 
     def quantised_alike(self) -> Iterator[list[str]]:
         """The modules that may be quantised, in groups that run as one. Routers never are."""
@@ -200,14 +232,20 @@ class Names:
                         yield from (list(shared.parts) for shared in experts.shared.values())
         yield [self.head_module]
 
+    def _feed_forward(self, mlp: FeedForwardSpec, layer: str) -> MixtureSource | RecordSource:
+        if isinstance(mlp, MixtureSpec):
+            return MixtureSource(mlp, [self._experts(f"{layer}.{x.block}", x, mlp) for x in self.layouts])
+        assert isinstance(mlp, MlpSpec)
+        layout = self.layouts[0]
+        return RecordSource(MlpWeights, self._mlp(f"{layer}.{layout.block}", mlp.width, layout.mlp, mlp.bias))
+
     def _mlp(
         self, root: str, width: int, modules: Sequence[str] = MLP, bias: bool = False
     ) -> dict[str, ProjectionSource]:
-        hidden = self.spec.hidden
-        gate, up, down = (f"{root}.{module}" for module in modules)
+        hidden, (*gate_up, down) = self.spec.hidden, modules
         return {
-            "gate_up": ProjectionSource({gate: width, up: width}, hidden, bias),
-            "down": ProjectionSource({down: hidden}, width, bias),
+            "gate_up": ProjectionSource(_parts(root, gate_up, width, width), hidden, bias),
+            "down": ProjectionSource({f"{root}.{down}": hidden}, width, bias),
         }
 
     def _experts(self, root: str, layout: Layout, mixture: MixtureSpec) -> ExpertsSource:

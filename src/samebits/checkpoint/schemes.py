@@ -275,10 +275,20 @@ def _by_module(names: Names, lookup: Lookup) -> dict[str, Scheme]:
     return schemes
 
 
+def _by_either_name(names: Names, lookup: Lookup) -> dict[str, Scheme]:
+    """A multimodal model's config may list modules as they are stored, or as transformers holds them."""
+    stored = _by_module(names, lookup)
+    if not names.prefix:
+        return stored
+    held = _by_module(names, lambda module: lookup(names.nesting.as_held(module)))
+    # Under the names that it does not use, a config either targets no module or exempts none.
+    return {module: stored[module] for module in stored if module in held} or stored or held
+
+
 def read_schemes(names: Names, config: dict[str, Any], modelopt_config: dict[str, Any]) -> dict[str, Scheme]:
     """The scheme of each quantised module, from a config.json and an hf_quant_config.json."""
     try:
-        return _by_module(names, _lookup(config, modelopt_config))
+        return _by_either_name(names, _lookup(config, modelopt_config))
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise ValueError(f"the quantisation config is malformed: {error!r}") from error
 

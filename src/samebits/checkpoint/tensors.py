@@ -35,10 +35,16 @@ def _fitted(name: str, tensor: torch.Tensor, shape: Sequence[int], dtype: torch.
 
 
 class StoredTensors:
-    """The tensors of safetensors files. `on_take` hears the share of them that has been taken."""
+    """The tensors of safetensors files, under the names that `rename` gives them.
 
-    def __init__(self, shards: Iterable[Path], on_take: Callable[[float], None]) -> None:
-        self._shards: dict[str, Path] = {}
+    `on_take` hears the share of them that has been taken.
+    """
+
+    def __init__(
+        self, shards: Iterable[Path], on_take: Callable[[float], None], rename: Callable[[str], str] = str
+    ) -> None:
+        # Each tensor's file, and its name there.
+        self._shards: dict[str, tuple[Path, str]] = {}
         self._on_take = on_take
         for shard in shards:
             try:
@@ -46,8 +52,11 @@ class StoredTensors:
             except SafetensorError as error:
                 raise ValueError(f"{shard} is truncated or is not a safetensors file: {error}") from error
             for name in names:
-                if self._shards.setdefault(name, shard) != shard:
-                    raise ValueError(f"tensor {name} is in both {self._shards[name].name} and {shard.name}")
+                first_shard, first_name = self._shards.setdefault(rename(name), (shard, name))
+                if first_name != name:
+                    raise ValueError(f"tensor {name} is also stored as {first_name}")
+                if first_shard != shard:
+                    raise ValueError(f"tensor {name} is in both {first_shard.name} and {shard.name}")
         self.untaken = set(self._shards)
 
     def __contains__(self, name: str) -> bool:
@@ -56,9 +65,10 @@ class StoredTensors:
     def peek(self, name: str) -> torch.Tensor:
         if name not in self:
             raise ValueError(f"the checkpoint has no tensor {name}, which its config calls for")
+        path, stored_name = self._shards[name]
         # Each tensor has its own mapping of the file, so that its pages leave the process along with it.
-        with safe_open(self._shards[name], "pt") as shard:
-            return shard.get_tensor(name)
+        with safe_open(path, "pt") as shard:
+            return shard.get_tensor(stored_name)
 
     def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         tensor = _fitted(name, self.peek(name), shape, dtype)

@@ -31,6 +31,7 @@ class RopeSpec(NamedTuple):
     frequencies: tuple[float, ...]  # one for each rotated pair of columns
     factor: float = 1.0  # on the cosines and sines
     style: str = "neox"
+    limit: int | None = None  # the model has other frequencies for sequences that are longer than this
 
     def table(self, positions: int, device: torch.device) -> torch.Tensor:
         return Rope.make_table(torch.tensor(self.frequencies, device=device), positions, self.factor)
@@ -40,7 +41,7 @@ class SublayerSpec(Protocol):
     """The sizes and options of a mixer or an MLP. It is hashable, and equal specs run the same kernels."""
 
     def forward(
-        self, weights: Any, hidden: torch.Tensor, norm: Norm, context: "Context", layer: int
+        self, weights: Any, hidden: torch.Tensor, norm: Norm | None, context: "Context", layer: int
     ) -> torch.Tensor:
         """The residual stream `hidden` [T, hidden], plus this sublayer's output for `norm(hidden)`."""
 
@@ -79,7 +80,11 @@ class Spec:
     layers: tuple[LayerSpec, ...]
     context: int  # the most positions that the model was made for
     norm_eps: float = 1e-5
-    embedding_scale: float = 1.0
+    norm_offset: float = 0.0  # added to the stored weights of norms
+    input_norms: bool = True  # each sublayer's input is normalised
+    output_norms: bool = False  # each sublayer's output is normalised before it joins the residual stream
+    lookup_scale: float = 1.0  # on the embedding's rows, once it is rounded to their type
+    embedding_scale: float = 1.0  # on the decoder's input, whether it was looked up or given as embeddings
     residual_scale: float = 1.0  # the model's own hidden states are the residual stream times this
     logit_scale: float = 1.0  # `Weights.norm` includes it
     tied: bool = False  # the embedding is also the output head
@@ -103,9 +108,9 @@ class Projection:
 class Layer:
     """A layer's weights. Those of its mixer and its MLP have the types that their specs' modules define."""
 
-    mixer_norm: Norm
+    mixer_norm: Norm | None
     mixer: Any
-    mlp_norm: Norm
+    mlp_norm: Norm | None
     mlp: Any
 
     @property

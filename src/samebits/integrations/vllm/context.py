@@ -27,8 +27,9 @@ class ModuleMlpSpec:
     routed: ClassVar[bool] = False
 
     def forward(
-        self, weights: Any, hidden: torch.Tensor, norm: Norm, context: Context, layer: int
+        self, weights: Any, hidden: torch.Tensor, norm: Norm | None, context: Context, layer: int
     ) -> torch.Tensor:
+        assert norm is not None
         return hidden + weights(context.normalize(hidden, norm))
 
     def activation_bytes(self, hidden: int) -> int:

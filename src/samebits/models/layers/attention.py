@@ -11,10 +11,16 @@ from samebits.operands import Norm, Rope, Temperature
 
 
 class TemperatureSpec(NamedTuple):
-    """How Llama4 scales queries by their position, in layers without RoPE."""
+    """How queries are scaled by their position: see `Temperature`."""
 
     floor_scale: int
     attn_scale: float
+    from_zero: bool = False  # tokens are counted from 0, as in Ministral 3, and not from 1, as in Llama4
+
+    def operand(self, context: Context, columns: int) -> Temperature:
+        positions = context.previous_positions if self.from_zero else context.positions
+        assert positions is not None
+        return Temperature(positions, columns, self.floor_scale, self.attn_scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +30,7 @@ class AttentionWeights:
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     sinks: torch.Tensor | None = None
+    out_norm: Norm | None = None
 
     @property
     def projections(self) -> tuple[Projection, ...]:
@@ -42,6 +49,7 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     head_norms: str | None = None  # RMSNorm of each query and key head, with "learned" or "unit" weights
+    joint_norms: bool = False  # RMSNorm of all the query heads as one row, and likewise of the key heads
     sinks: bool = False
     temperature: TemperatureSpec | None = None
 
@@ -55,20 +63,23 @@ class AttentionSpec:
 
     def make_rope(self, weights: AttentionWeights, table: torch.Tensor) -> Rope:
         assert self.rope is not None
+        if self.joint_norms:
+            return Rope(table, self.rope.style)
         return Rope(table, self.rope.style, weights.q_norm, weights.k_norm)
 
     def activation_bytes(self, hidden: int) -> int:
         return 2 * (3 * self.heads + 2 * self.kv_heads) * self.head_dim
 
     def forward(
-        self, weights: AttentionWeights, hidden: torch.Tensor, norm: Norm, context: Context, layer: int
+        self, weights: AttentionWeights, hidden: torch.Tensor, norm: Norm | None, context: Context, layer: int
     ) -> torch.Tensor:
-        temperature = None
-        if self.temperature:
-            assert context.positions is not None
-            temperature = Temperature(context.positions, self.heads * self.head_dim, *self.temperature)
+        temperature = self.temperature and self.temperature.operand(context, self.heads * self.head_dim)
         qkv = context.project(hidden, weights.qkv, norm=norm, temperature=temperature)
         heads = qkv.view(-1, self.heads + 2 * self.kv_heads, self.head_dim)
         q, k, v = heads.split_with_sizes([self.heads, self.kv_heads, self.kv_heads], 1)
+        if self.joint_norms:
+            assert weights.q_norm and weights.k_norm
+            q = context.normalize_scratch(q.flatten(1), weights.q_norm).view(q.shape)
+            k = context.normalize_scratch(k.flatten(1), weights.k_norm).view(k.shape)
         attended = context.attend(layer, q, k, v, self.scale, weights.sinks)
-        return context.add_projection(hidden, attended.flatten(1), weights.out)
+        return context.add_output(hidden, attended.flatten(1), weights.out, weights.out_norm)

@@ -1,5 +1,6 @@
 """What a layer needs from whoever runs it: the engine, a patched transformers model or vLLM."""
 
+import functools
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from samebits.models.spec import Projection
 from samebits.operands import Norm
+from samebits.ops.linear.heads import project_heads
 from samebits.ops.linear.op import linear
 from samebits.ops.norm import rms_norm
 
@@ -25,6 +27,10 @@ class Ops:
             x, projection.weight, projection.bias, x_scale=projection.x_scale, pdl=self.pdl, **fused
         )
 
+    def project_heads(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """Each head of x [T, H, K] times the transpose of its own matrix in weight [H, N, K]."""
+        return project_heads(x, weight)
+
     def add_projection(self, hidden: torch.Tensor, x: torch.Tensor, projection: Projection) -> torch.Tensor:
         """The residual stream plus a sublayer's last projection. Tensor parallelism all-reduces here."""
         return self.project(x, projection, residual=hidden, out=hidden if self.in_place else None)
@@ -32,12 +38,35 @@ class Ops:
     def normalize(self, x: torch.Tensor, norm: Norm, out: torch.Tensor | None = None) -> torch.Tensor:
         return rms_norm(x, norm, out=out, pdl=self.pdl)
 
+    def normalize_scratch(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        """As `normalize`, for an intermediate result that may be overwritten."""
+        return self.normalize(x, norm, out=x if self.in_place else None)
+
+    def add_normalized(self, hidden: torch.Tensor, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        """The residual stream plus the norm of a sublayer's output x, which may be overwritten."""
+        x = self.normalize_scratch(x, norm)
+        return hidden.add_(x) if self.in_place else hidden + x
+
+    def add_output(
+        self, hidden: torch.Tensor, x: torch.Tensor, projection: Projection, norm: Norm | None
+    ) -> torch.Tensor:
+        """As `add_projection`, with a norm on the projection's result if there is one."""
+        if norm is None:
+            return self.add_projection(hidden, x, projection)
+        return self.add_normalized(hidden, self.project(x, projection), norm)
+
 
 class Context(Ops, ABC):
     """One forward pass over T tokens: where they sit in their sequences, and each layer's KV cache."""
 
     # Each token's position, [T]. It must be set if any layer's mixer `needs_positions`.
     positions: torch.Tensor | None = None
+
+    @functools.cached_property
+    def previous_positions(self) -> torch.Tensor:
+        """Each token's position less 1. Padding, which has no position, counts as a first token."""
+        assert self.positions is not None
+        return self.positions.clamp(min=0) - 1
 
     @abstractmethod
     def attend(

@@ -12,7 +12,6 @@ import torch
 from samebits.models.layers.context import Context
 from samebits.models.spec import CacheSpec, Projection, RopeSpec
 from samebits.operands import Norm, Rope
-from samebits.ops.linear.heads import project_heads
 
 
 class AbsorbedHeads(NamedTuple):
@@ -64,7 +63,7 @@ class LatentSpec:
         return 2 * (3 * self.heads + 2) * (self.rank + self.rope_dim) + 4 * (self.query_rank or 0)
 
     def forward(
-        self, weights: LatentWeights, hidden: torch.Tensor, norm: Norm, context: Context, layer: int
+        self, weights: LatentWeights, hidden: torch.Tensor, norm: Norm | None, context: Context, layer: int
     ) -> torch.Tensor:
         compressed = context.project(hidden, weights.compress, norm=norm)
         k = compressed[:, None, self.query_rank or 0 :]
@@ -78,6 +77,8 @@ class LatentSpec:
             q = context.project(compressed[:, : self.query_rank], weights.query, norm=weights.query_norm)
         else:
             q = context.project(hidden, weights.query, norm=norm)
-        q = project_heads(q.view(-1, self.heads, self.key_dim + self.rope_dim), weights.absorbed.keys)
-        attended = project_heads(context.attend(layer, q, k, v, self.scale, None), weights.absorbed.values)
+        q = context.project_heads(q.view(-1, self.heads, self.key_dim + self.rope_dim), weights.absorbed.keys)
+        attended = context.project_heads(
+            context.attend(layer, q, k, v, self.scale, None), weights.absorbed.values
+        )
         return context.add_projection(hidden, attended.flatten(1), weights.out)

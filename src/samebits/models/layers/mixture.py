@@ -59,8 +59,9 @@ class MixtureSpec:
         return hidden + 4 * self.experts + (self.active + self.shared) * visit
 
     def forward(
-        self, weights: MixtureWeights, hidden: torch.Tensor, norm: Norm, context: Context, layer: int
+        self, weights: MixtureWeights, hidden: torch.Tensor, norm: Norm | None, context: Context, layer: int
     ) -> torch.Tensor:
+        assert norm is not None
         x = context.normalize(hidden, norm)
         hidden = self.add_experts(weights, hidden, x, self.choose_experts(weights, x, context), context)
         if weights.shared_mlp:

@@ -14,6 +14,7 @@ from samebits.operands import Norm
 class MlpWeights:
     gate_up: Projection  # gate rows, then up rows
     down: Projection
+    out_norm: Norm | None = None
 
     @property
     def projections(self) -> tuple[Projection, ...]:
@@ -31,7 +32,7 @@ class MlpSpec:
         return 3 * self.width
 
     def forward(
-        self, weights: MlpWeights, hidden: torch.Tensor, norm: Norm, context: Context, layer: int
+        self, weights: MlpWeights, hidden: torch.Tensor, norm: Norm | None, context: Context, layer: int
     ) -> torch.Tensor:
         return add_mlp(hidden, hidden, norm, weights, self.activation, context)
 
@@ -41,4 +42,4 @@ def add_mlp(
 ) -> torch.Tensor:
     """The residual stream `hidden`, plus the MLP's output for x."""
     gated = ops.project(x, weights.gate_up, norm=norm, activation=activation)
-    return ops.add_projection(hidden, gated, weights.down)
+    return ops.add_output(hidden, gated, weights.down, weights.out_norm)
