@@ -116,7 +116,13 @@ def randomized(model, dtype=torch.bfloat16):
     for name, buffer in model.named_buffers():
         if "bias" in name:
             buffer.normal_(0, 0.1, generator=generator)
-    return model.to(dtype).eval()
+    # As in `from_pretrained`, RoPE's frequencies stay in float32.
+    frequencies = {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
+    model.to(dtype)
+    for name, buffer in frequencies.items():
+        module, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(module), attribute, buffer)
+    return model.eval()
 
 
 def save_tiny(folder, family="llama", **overrides):
