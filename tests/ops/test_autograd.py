@@ -1,4 +1,4 @@
-"""In grad mode an op computes what it always does, and a backward pass through it raises."""
+"""In grad mode an op computes what it always does, and a backward pass that it cannot serve raises."""
 
 import pytest
 import torch
@@ -25,6 +25,7 @@ OPS = {
     "route": "route",
     "few tokens' experts": "experts",
 }
+DIFFERENTIABLE = ("short linear", "topk", "route")
 
 
 @pytest.fixture(params=["eager", pytest.param("compiled", marks=pytest.mark.xdist_group("torch.compile"))])
@@ -49,7 +50,7 @@ def assert_backward_raises(result, op):
         result.float().sum().backward(retain_graph=True)
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [name for name in OPS if name not in DIFFERENTIABLE])
 def test_any_one_input_that_needs_a_gradient_is_noticed(name, device):
     inputs, call = CALLS[name](device)
     want = call()
@@ -82,12 +83,11 @@ def test_a_compiled_op_runs_forward_and_raises_at_backward(name, device):
 @pytest.mark.parametrize(
     ("op", "call"),
     [
-        ("linear", lambda x: x + sb.linear(x, x)),
-        ("linear", lambda x: sb.linear(x, x).mul_(2)),
-        ("rms_norm", lambda x: sb.rms_norm(sb.linear(x, x), sb.Norm(x[0].detach(), 1e-5))),
+        ("linear", lambda x: x + sb.linear(x, x, out_scale=0.5).to(x.dtype)),
+        ("linear", lambda x: sb.linear(x, x, out=torch.empty_like(x)).mul_(2)),
         ("append_kv", lambda x: append_to_new_cache(x[:, None])),
-        ("rms_norm", lambda x: sb.rms_norm(x.detach(), sb.Norm(x[0], 1e-5))),
-        ("logprobs", lambda x: sb.logprobs(x, x.new_zeros(32, dtype=torch.int32))),
+        ("rms_norm", lambda x: sb.rms_norm(x.detach(), sb.Norm(x[0], 1e-5), out=torch.empty_like(x))),
+        ("logprobs", lambda x: sb.logprobs(x, x.new_zeros(32).int(), temperature=x[0].float().abs())),
         ("quantize", lambda x: sb.quantize(x)[1]),
         ("quantize", lambda x: sb.quantize(x, 0.5)[0]),
         ("merge_states", lambda x: sb.merge_states(x.view(2, 16, 32), x[:2, :16])[1]),
@@ -180,6 +180,19 @@ def test_a_decode_loop_in_grad_mode_writes_views_of_a_cache(halves, inside, wrap
         assert_same_bits(got.detach(), want)
         assert_same_bits(kv.detach(), twin)
         assert_backward_raises(got, "attention")
+
+
+def test_a_packed_weight_raises(device):
+    x = random(device, 4, 128).requires_grad_()
+    assert_backward_raises(sb.linear(x, sb.pack(random(device, 32, 128))), "linear")
+
+
+def test_overwriting_what_a_backward_pass_needs_raises(device):
+    x, weight = random(device, 32, 32), random(device, 32, 32).requires_grad_()
+    result = sb.linear(x, weight)
+    sb.rms_norm(x, sb.Norm(random(device, 32), 1e-5), out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
 
 
 def test_a_backward_pass_that_avoids_the_op_is_right(device):

@@ -1,18 +1,24 @@
 """The ops in autograd's graph.
 
 Kernels write memory behind autograd's back. Left alone, it would take an op's result for a constant, and give
-wrong gradients for everything before it. So whatever an op wrote is linked to the inputs that need a
-gradient, by a node that raises when a backward pass reaches it.
+wrong gradients for everything before it. `gradients/` has the calls that can be differentiated. Whatever any
+other call wrote is linked to the inputs that need a gradient, by a node that raises when a backward pass
+reaches it.
 """
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling
 
 from samebits.ops.bridge import define
+
+# An op's eager code, which takes its arguments and its options.
+Run = Callable[[tuple[Any, ...], Any], Any]
 
 
 def needs_gradient(args: Iterable[Any]) -> bool:
@@ -23,10 +29,25 @@ def needs_gradient(args: Iterable[Any]) -> bool:
     return False
 
 
+def backward_pass(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a `Function.backward` that chooses its own types, and that cannot be differentiated in its turn."""
+
+    @functools.wraps(backward)
+    def without_autocast(ctx: Any, *gradients: Tensor) -> Any:
+        device_type = gradients[0].device.type
+        if not torch.is_autocast_enabled(device_type):
+            return backward(ctx, *gradients)
+        with torch.autocast(device_type, enabled=False):
+            return backward(ctx, *gradients)
+
+    return once_differentiable(without_autocast)
+
+
 def _raise(gradient: Tensor, name: str) -> Tensor:
     raise NotImplementedError(
-        f"samebits.{name} has no backward pass, and a gradient would have to go through it; "
-        "call it under torch.no_grad(), or detach its inputs"
+        f"samebits.{name} has no backward pass for this call, and a gradient would have to go through it; "
+        "call it under torch.no_grad(), or detach its inputs. There are gradients only for eager calls on "
+        "plain 16-bit weights and caches that write nothing in place"
     )
 
 
@@ -65,6 +86,11 @@ def _owner(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself. torch records no write to some kinds of view."""
     base = getattr(tensor, "_base", None)
     return tensor if base is None or (tensor.requires_grad and not base.requires_grad) else base
+
+
+def has_no_gradient(value: Any) -> bool:
+    """Whether it is a tensor that was last written by a call with no backward pass."""
+    return isinstance(value, Tensor) and type(_owner(value).grad_fn) is _NoGradient._backward_cls
 
 
 def link(name: str, args: Sequence[Any], results: Sequence[Any], written: Sequence[Any]) -> tuple[Any, ...]:

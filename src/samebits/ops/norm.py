@@ -5,9 +5,10 @@ import torch
 from samebits.operands import Norm
 from samebits.ops.checks import need_record
 from samebits.ops.dispatch import Op
+from samebits.ops.gradients.norm import record_norm
 from samebits.ops.norm_quantize import BRIDGE, OPTION_NAMES, run
 
-_RMS_NORM = Op("rms_norm", run, BRIDGE, OPTION_NAMES, outs=[-1])
+_RMS_NORM = Op("rms_norm", run, BRIDGE, OPTION_NAMES, outs=[-1], differentiate=record_norm)
 
 
 def rms_norm(

@@ -21,6 +21,7 @@ from samebits.ops.attention.cache import INDEX
 from samebits.ops.bridge import Bridge, Results, describe_example
 from samebits.ops.checks import Meta, describe, need_choice, need_pair, need_tensor, restore, strides_of
 from samebits.ops.dispatch import Op
+from samebits.ops.gradients.logprobs import record_logprobs
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate, cdiv
 from samebits.settings import SETTINGS, check_setting
 
@@ -122,7 +123,7 @@ def _results(args: tuple[Any, ...], pdl: str) -> Results:
 
 _BRIDGE = Bridge("sample", _run, _results, 2)
 _SAMPLE = Op("sample", _run, _BRIDGE, "pdl", outs=[-2, -1])
-_LOGPROBS = Op("logprobs", _run, _BRIDGE, "pdl")
+_LOGPROBS = Op("logprobs", _run, _BRIDGE, "pdl", differentiate=record_logprobs)
 
 
 class _Plan(NamedTuple):

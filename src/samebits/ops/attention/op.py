@@ -39,6 +39,7 @@ from samebits.ops.checks import (
     restore,
 )
 from samebits.ops.dispatch import Op
+from samebits.ops.gradients.attention import record_attention
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate
 from samebits.settings import as_python
 
@@ -174,7 +175,8 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
 
 _BRIDGE = Bridge("attention", lambda args, options: _run(receive(args)[0], options), _results, 2)
 _OPTIONS = (Masking._fields, "out_dtype", "return_lse", "max_seq_len", "max_q_len", "rope", "pdl")
-_ATTENTION = Op("attention", _run, _BRIDGE, _OPTIONS, outs=[AttentionArgs._fields.index("out")], cached=True)
+_OUTS = [AttentionArgs._fields.index("out")]
+_ATTENTION = Op("attention", _run, _BRIDGE, _OPTIONS, _OUTS, cached=True, differentiate=record_attention)
 
 
 def _out_shape(m: AttentionArgs) -> tuple[int, ...]:

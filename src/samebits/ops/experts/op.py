@@ -20,6 +20,7 @@ from samebits.ops.checks import (
 )
 from samebits.ops.dispatch import Op
 from samebits.ops.experts.launches import ExpertsArgs, Launches, Options, plan_launches, projections
+from samebits.ops.gradients.experts import record_experts
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, allocate
 from samebits.ops.linear.op import ACTIVATIONS
 from samebits.ops.norm_quantize import DYNAMIC_SCALES
@@ -81,7 +82,7 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
 
 
 _OPTIONS = ("gate_up", "down", "activation", "shared", "weigh", "x_scale", "out_dtype", "pdl")
-_EXPERTS = Op("experts", run, Bridge("experts", run, _results), _OPTIONS, [-1])
+_EXPERTS = Op("experts", run, Bridge("experts", run, _results), _OPTIONS, [-1], differentiate=record_experts)
 
 
 class _Plan(NamedTuple):

@@ -14,6 +14,7 @@ from samebits.ops import launch
 from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import Meta, describe, need_choice, need_rows, need_tensor, restore
 from samebits.ops.dispatch import Op
+from samebits.ops.gradients.routing import record_choice
 from samebits.ops.launch import LATENCY_REGISTERS, PDL_MODES, PLANS_KEPT, Launch, allocate, next_power_of_2
 from samebits.settings import as_python, check_size
 
@@ -106,7 +107,8 @@ def _run_flat(args: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[torch.Te
 
 _BRIDGE = Bridge("routing", _run_flat, _results, 2)
 _OPTIONS = ("k", Recipe._fields, "pdl")
-_TOPK, _ROUTE = Op("topk", _run_flat, _BRIDGE, _OPTIONS), Op("route", _run_flat, _BRIDGE, _OPTIONS)
+_TOPK = Op("topk", _run_flat, _BRIDGE, _OPTIONS, differentiate=record_choice)
+_ROUTE = Op("route", _run_flat, _BRIDGE, _OPTIONS, differentiate=record_choice)
 
 
 class _Plan(NamedTuple):

@@ -13,6 +13,7 @@ from samebits.kernels.linear.config import LinearArgs, TemperatureOptions
 from samebits.kernels.norm import GROUP
 from samebits.operands import FLOATS, FP8, HALVES, Norm, Scale, Temperature
 from samebits.ops import launch
+from samebits.ops.autograd import Run
 from samebits.ops.bridge import Bridge, Results, describe_example, example
 from samebits.ops.checks import (
     Meta,
@@ -28,6 +29,7 @@ from samebits.ops.checks import (
     restore,
 )
 from samebits.ops.dispatch import Op
+from samebits.ops.gradients.linear import PlainWeight, differentiable_linear
 from samebits.ops.launch import PDL_MODES, PLANS_KEPT, allocate, cdiv
 from samebits.ops.linear.launches import Options, flat_strides, problem_of
 from samebits.ops.linear.products import plan_product, weight_parts
@@ -133,8 +135,26 @@ def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
     return [(_out_shape(LinearArgs(*args), Options(*options)), plan.out)]
 
 
+def _record(_: Run, args: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor | None:
+    a, o, dtype = LinearArgs(*args), Options(*options), _plan(describe(args), options).out.dtype
+    if o.format != PLAIN or a.out is not None or dtype == FP8:
+        return None
+    return differentiable_linear(
+        functools.partial(linear, pdl=o.pdl),
+        a.x,
+        PlainWeight(),
+        [a.weight],
+        a.bias,
+        norm=None if o.eps is None else Norm(a.norm_weight, o.eps),
+        activation=o.activation,
+        residual=a.residual,
+        temperature=o.temperature and Temperature(a.positions, *o.temperature),
+        out_dtype=dtype,
+    )
+
+
 _OPTIONS = ("weight", "norm.eps", "x_scale", "activation", "temperature", "out_dtype", "pdl")
-_LINEAR = Op("linear", run, Bridge("linear", run, _results), _OPTIONS, [-1])
+_LINEAR = Op("linear", run, Bridge("linear", run, _results), _OPTIONS, [-1], differentiate=_record)
 
 
 def _out_shape(m: LinearArgs, o: Options) -> list[int]:

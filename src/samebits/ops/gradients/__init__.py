@@ -1,0 +1,1 @@
+"""The ops' backward passes. A forward pass has the op's own bits, and a gradient is outside the contract."""
