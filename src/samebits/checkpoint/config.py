@@ -11,7 +11,7 @@ from samebits.checkpoint.families import FAMILIES, Family
 from samebits.checkpoint.multimodal import MULTIMODAL, text_model
 from samebits.checkpoint.names import Names
 from samebits.checkpoint.options import need_option
-from samebits.checkpoint.rope import check_rope, read_context, read_rope
+from samebits.checkpoint.rope import check_rope, need_rope_by_layer_type, read_context, read_rope
 from samebits.models.layers.attention import AttentionSpec
 from samebits.models.layers.latent import LatentSpec
 from samebits.models.layers.mixture import MixtureSpec
@@ -78,6 +78,8 @@ def _family(config: dict[str, Any]) -> Family:
     for size in _SIZES:
         if size not in family.frees and isinstance(config.get(size), int) and config[size] < 1:
             raise ValueError(f"the config's {size} is {config[size]}; it must be at least 1")
+    if family.rope.by_layer_type:
+        need_rope_by_layer_type(config.get("rope_parameters"))
     return family
 
 

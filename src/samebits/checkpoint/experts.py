@@ -53,7 +53,7 @@ def read_experts(
     gate_up, down, shared_mlp = stack("gate_up"), stack("down"), None
     if source.shared and not shared:
         apart = {f: reader.projection(s, schemes.get(next(iter(s.parts)))) for f, s in source.shared.items()}
-        shared_mlp = MlpWeights(**{field: reader.quantized(stored) for field, stored in apart.items()})
+        shared_mlp = MlpWeights(reader.quantized(apart["gate_up"]), reader.quantized(apart["down"]))
     return MixtureWeights(router, gate_up, down, shared, choice_bias, shared_mlp)
 
 

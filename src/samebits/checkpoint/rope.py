@@ -41,15 +41,19 @@ class _RoundedPowers(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def need_rope_by_layer_type(parameters: Any) -> None:
+    """Some versions of transformers would ignore a parameter outside any layer type, and run plain RoPE."""
+    for name, value in parameters.items() if isinstance(parameters, dict) else ():
+        if not isinstance(value, dict | None):
+            raise ValueError(
+                f"the config's rope_parameters has {name} outside any layer type; each parameter must be "
+                "under full_attention or sliding_attention"
+            )
+
+
 def _parameter_sets(c: Any, features: RopeFeatures) -> list[dict[str, Any]]:
     if not features.by_layer_type:
         return [c.rope_parameters]
-    # transformers would ignore such a parameter, and run the model with plain RoPE.
-    if stray := [name for name, value in c.rope_parameters.items() if not isinstance(value, dict)]:
-        raise ValueError(
-            f"the config's rope_parameters has {stray[0]} outside any layer type; each parameter must be "
-            "under full_attention or sliding_attention"
-        )
     return [rope for layer_type, rope in c.rope_parameters.items() if layer_type in c.layer_types]
 
 
