@@ -12,29 +12,37 @@ MAX_NODES = 32
 OUTCOME_WORDS = 3
 # A match is of up to this many of the last tokens, within this many of the last positions.
 SUFFIX, HISTORY = 8, 8192
-CANDIDATES = 7
 # A sequence's noise key starts as its seed, and each token makes it `key * KEY_FACTOR + token` modulo 2^64.
 KEY_FACTOR = 0x5851F42D4C957F2D
 
 
 class ProposeArgs(NamedTuple):
     history: Any  # [pages, page size]: tokens, where the cache has their keys
-    candidates: Any  # [V, CANDIDATES]: each token's likeliest successors, best first
     page_table: Any
     last: Any  # each sequence's last token, which is not yet in its history
     lengths: Any
-    tokens: Any  # these two are contiguous [S, nodes]
-    mask: Any  # None for a chain
+    tokens: Any  # a chain for each sequence, contiguous [S, nodes]
 
 
 class LearnArgs(NamedTuple):
     history: Any
-    candidates: Any
     page_table: Any
     seq_lens: Any  # with the nodes
     tokens: Any  # [S * nodes]
     paths: Any  # None if a sequence has one node
-    logits: Any  # None to leave the candidates alone
+
+
+class AdvanceArgs(NamedTuple):
+    logits: Any  # float32 [S, V], whose rows are contiguous
+    blocks: Any  # the scratch that sampling them has left on a GPU
+    temperature: Any  # [S], as are the next five
+    sample_index: Any
+    tokens: Any  # the picks
+    lengths: Any  # with `keys`, as the picks were sampled. Both are advanced in place past them.
+    keys: Any
+    starts: Any  # the lengths that the sequences have without their nodes
+    picks: Any  # contiguous [S or more, MAX_NODES], by depth
+    runners_up: Any  # the same, of the best other tokens under the same noise and no filter
 
 
 class BranchArgs(NamedTuple):

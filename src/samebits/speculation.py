@@ -2,14 +2,24 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from samebits.engine.drafters import Drafting
+from samebits.engine.drafters.decoding import DraftModel
+from samebits.engine.drafters.lookup import Lookup
+from samebits.engine.drafters.plan import Drafting
+from samebits.models.cache import store_spec
+from samebits.models.draft_copy import DraftCopy
+from samebits.models.spec import Spec, Weights
 
 if TYPE_CHECKING:
     from samebits.checkpoint import Checkpoint
 
 Speculate: TypeAlias = "Literal[False] | str | os.PathLike[str] | Checkpoint"
+# A layer's launches take as long as reading about this many bytes does.
+LAYER_BYTES = 110 << 20
+# "auto" makes a 4-bit copy only if that should take at most this share of the model's time for a pass.
+MOST_COPY_SHARE = 0.6
 
 
 def check_speculate(speculate: object) -> None:
@@ -26,6 +36,12 @@ def _same_tokens(first: Any, second: Any) -> bool:
     return first is not None and second is not None and first.get_vocab() == second.get_vocab()
 
 
+def copy_pays(spec: Spec, weights: Weights) -> bool:
+    """On a GPU. A mixture's drafts each visit further experts, which costs more than drafting saves."""
+    step = weights.step_bytes + LAYER_BYTES * len(spec.layers)
+    return not spec.routed and step - DraftCopy(weights).saved_bytes <= MOST_COPY_SHARE * step
+
+
 def choose_drafting(
     speculate: Speculate, model: "Checkpoint", pack: bool, join: Callable[["Checkpoint"], None]
 ) -> Drafting | None:
@@ -35,8 +51,12 @@ def choose_drafting(
     device = model.weights.embedding.device
     if speculate is False:
         return None
+    if speculate == "self":
+        return Drafting(copy=DraftCopy(model.weights))
+    if speculate == "auto" and device.type == "cuda" and copy_pays(model.spec, model.weights):
+        return Drafting(Lookup, Lookup.store, DraftCopy(model.weights), optional_copy=True)
     if speculate in ("auto", "lookup"):
-        return Drafting.by_lookup(model.spec, device)
+        return Drafting(Lookup, Lookup.store)
     draft = (
         speculate
         if isinstance(speculate, checkpoint.Checkpoint)
@@ -50,4 +70,5 @@ def choose_drafting(
             f"{model.spec.vocabulary}, or both models must have the same tokenizer"
         )
     join(draft)
-    return Drafting.by_model(model.spec, draft.spec, draft.weights)
+    store = store_spec(draft.spec, draft.weights.embedding.dtype)
+    return Drafting(partial(DraftModel, draft.spec, draft.weights), store)

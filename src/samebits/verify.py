@@ -298,7 +298,7 @@ class Verifier:
         return compare(got, self._want[:PROBES] + self._want)
 
     def _drafted_by_lookup(self) -> Outcome:
-        return self._drafted("auto") if self._speculates else Outcome("skip", "it is turned off")
+        return self._drafted("lookup") if self._speculates else Outcome("skip", "it is turned off")
 
     def _drafted_by_model(self) -> Outcome:
         return self._drafted(self._draft) if self._draft else Outcome("skip", "no draft model was given")

@@ -32,10 +32,10 @@ def test_step_times_force_each_form(tmp_path, monkeypatch):
     forms, decode = [], Runner.decode
     monkeypatch.setattr(Runner, "decode", lambda *step: (forms.append(step[-1]), decode(*step))[1])
     times, plain = speculation.step_times(
-        load(save_model(tmp_path), CPU), [DraftShape(7), DraftShape(15, True)], 8, 12
+        load(save_model(tmp_path), CPU), [DraftShape(7), DraftShape(15)], 8, 12
     )
     assert min(*times, plain) > 0
-    assert [form for form, _ in groupby(forms)] == [DraftShape(7), DraftShape(15, True), DraftShape(0)]
+    assert [form for form, _ in groupby(forms)] == [DraftShape(7), DraftShape(15), DraftShape(0)]
 
 
 def test_futile_drafts_are_timed_at_each_batch_size(tmp_path):

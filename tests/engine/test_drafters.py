@@ -4,7 +4,7 @@ import pytest
 
 import samebits as sb
 from samebits.engine.draft_policy import DraftShape
-from samebits.engine.drafters import Lookup
+from samebits.engine.drafters.lookup import Lookup
 from samebits.engine.request import Request
 from samebits.engine.rows import Rows
 from samebits.engine.transfer import upload
@@ -14,14 +14,15 @@ from tests.support.engines import save_model
 from tests.support.tokenizers import byte_level
 
 
-def test_a_lookup_copies_from_a_prefill(device):
-    lookup, known = Lookup(64, device, Placement(4), 128), [*range(60, 20, -1), 31]
+def test_a_lookup_copies_from_a_prefill(llm, device):
+    lookup, known = Lookup(llm.engine.runner.decoder, Placement(4)), [*range(60, 20, -1), 31]
     # The second row is padding, with as many queries as would reach the first one's page.
     rows = Rows.of([Request(known, sb.SamplingParams(), 1, tables=[[0, 3]])], [len(known), 0], 4, device)
     batch = Batch(rows.field("length"), rows.page_table, upload([0, len(known), len(known) + 32], device))
-    lookup.read(upload(known + [63] * 32, device), batch, False)
-    rows.field("token").fill_(30)
-    assert lookup.draft(rows, DraftShape(3), False).tokens[0].tolist() == [30, 29, 28, 27]
+    with lookup.prefilling(upload(known + [63] * 32, device), batch, False):
+        rows.field("token").fill_(30)
+    lookup.draft(rows, DraftShape(3), out := upload([[0] * 4] * 2, device), False)
+    assert out[0].tolist() == [30, 29, 28, 27]
 
 
 def test_bad_drafters_are_named(folder, tmp_path):

@@ -5,12 +5,11 @@ import torch
 
 from samebits.bench.shapes import SHAPES
 from samebits.checkpoint.config import read_spec
-from samebits.engine.drafters import Drafting
+from samebits.engine.drafters.lookup import Lookup
 from samebits.engine.layout import CachePlan
 from samebits.engine.request import Request, SamplingParams
 from samebits.engine.scheduler import Decode, Scheduler
 from samebits.models.cache import PAGE_SIZE, store_spec
-from tests.support.checkpoints import CPU
 
 GPT_OSS, LLAMA = SHAPES["gpt-oss-20b"], SHAPES["llama-3.1-8b"]
 MISTRAL = {
@@ -24,7 +23,7 @@ MISTRAL = {
 
 def lay_out(config, nbytes, lookup=False):
     spec = read_spec(config)
-    drafter = Drafting.by_lookup(spec, CPU).store if lookup else None
+    drafter = Lookup.store if lookup else None
     plan = CachePlan(store_spec(spec, torch.bfloat16), drafter, spec.context, 256)
     layout = plan.lay_out(nbytes // plan.unit_bytes)
     assert layout.nbytes <= nbytes

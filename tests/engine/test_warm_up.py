@@ -17,13 +17,19 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers
 
 @pytest.mark.parametrize(
     ("drafter", "config", "packed"),
-    [("none", {}, False), ("lookup", {}, True), ("model", {}, False), ("lookup", WINDOWED, False)],
+    [
+        ("none", {}, False),
+        ("lookup", {}, True),
+        ("model", {}, False),
+        ("self", {}, False),
+        ("lookup", WINDOWED, False),
+    ],
 )
 def test_no_variant_is_new_after_start_up(tmp_path, drafter, config, packed):
     """No kernel runs, so every token is 0 and every draft is right."""
     with packing_everything() if packed else nullcontext():
         model = load(save_model(tmp_path, max_position_embeddings=4096, **config), CPU, pack=packed)
-    speculate = {"none": False, "lookup": "auto", "model": model}[drafter]
+    speculate = {"none": False, "model": model}.get(drafter, drafter)
     llm = sb.LLM(model, speculate=speculate, max_batch=32, cache_tokens=1 << 15)
     if speculate:
         llm.engine.scheduler.policy = llm.engine.scheduler.policy.free()

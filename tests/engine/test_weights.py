@@ -11,7 +11,7 @@ from tests.support.checkpoints import (
     read_tensors,
     shuffle_tensors,
 )
-from tests.support.engines import VOCABULARY, assert_idle, save_model, tiny_llm
+from tests.support.engines import VOCABULARY, assert_idle, running_ahead, save_model, tiny_llm
 from tests.support.prompts import mixed_params, random_prompts
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("tiny model")]
@@ -117,3 +117,22 @@ def test_shared_weights_are_not_released_and_released_ones_are_not_shared(folder
     llm.release_weights()
     with pytest.raises(RuntimeError, match="weights have been released"):
         sb.LLM(model)
+
+
+def test_the_draft_copy_follows_updates_and_releases(folder, tmp_path, device):
+    """A stale copy would change no token, so only the count of right drafts can show it."""
+
+    def answers(llm):
+        before = llm.stats().accepted_tokens
+        return llm.generate(PROMPTS, mixed_params(3, 24)), llm.stats().accepted_tokens - before
+
+    llm, new = running_ahead(folder, device, "self"), shuffle_tensors(save_model(tmp_path), "")
+    before, after = answers(llm), answers(running_ahead(tmp_path, device, "self"))
+    assert after[0] == tiny_llm(tmp_path, device).generate(PROMPTS, mixed_params(3, 24)) and after[1] > 10
+    llm.update_weights(new)
+    assert answers(llm) == after
+    copied = weakref.ref(llm.engine.drafting.copy.weights().head.weight.parts().data)
+    llm.release_weights()
+    assert copied() is None
+    llm.update_weights(read_tensors(folder))
+    assert answers(llm) == before

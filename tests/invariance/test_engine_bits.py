@@ -10,10 +10,10 @@ import pytest
 
 import samebits as sb
 from samebits.checkpoint import load
-from samebits.engine.draft_policy import DraftPolicy, DraftShape
+from samebits.engine.draft_policy import COPY, DraftShape
 from samebits.ops.attention.rule import SHORT_CONTEXT
 from tests.support.checkpoints import save_tiny
-from tests.support.engines import VOCABULARY, assert_idle, paused, running_ahead, save_model, tiny_llm
+from tests.support.engines import VOCABULARY, always, assert_idle, paused, running_ahead, save_model, tiny_llm
 from tests.support.moe_checkpoints import save_mixture
 from tests.support.prompts import mixed_params, random_prompts
 
@@ -24,7 +24,7 @@ PROMPT = random.Random(0).choices(range(4), k=70)
 PARAMS = sb.SamplingParams(
     max_tokens=70, temperature=0.2, top_p=0.95, seed=3, top_logprobs=3, prompt_logprobs=True
 )
-DRAFTERS = ["none", "lookup", "model"]
+DRAFTERS = ["none", "lookup", "self", "model"]
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def alone(plain):
 @pytest.fixture
 def make(folder, device):
     def make(drafter="none", **options):
-        speculate = {"none": False, "lookup": "auto", "model": load(folder, device)}[drafter]
+        speculate = {"none": False, "model": load(folder, device)}.get(drafter, drafter)
         if drafter == "model":
             speculate.weights.layers[-1].mlp.down.weight.mul_(0.8)
         return running_ahead(folder, device, speculate, **options)
@@ -122,13 +122,12 @@ def test_trees_with_each_kind_of_attention(tmp_path, device, family, kv_dtype):
     """A window and scales, chunks and a temperature, sinks, and a latent cache."""
     folder = (save_tiny if family == "mistral" else save_mixture)(tmp_path, family)
     options = {"kv_dtype": kv_dtype, "max_batch": 1, "cache_tokens": 256}
-    plain, fast = (sb.LLM(folder, device, speculate=s, **options) for s in (False, "auto"))
-    fast.engine.scheduler.policy = DraftPolicy(fast.context, {1: {DraftShape(15, True): 1.0}})
-    # The second time, the candidates are those of the answer, but are ranked without its noise.
+    plain, fast = (sb.LLM(folder, device, speculate=s, **options) for s in (False, "self"))
+    always(fast, DraftShape(6, True, COPY))
     params = sb.SamplingParams(
         max_tokens=40, temperature=1.0, top_k=3, seed=0, top_logprobs=2, ignore_eos=True
     )
-    assert [fast.generate([[5] * 20], params) for _ in range(2)] == [plain.generate([[5] * 20], params)] * 2
+    assert fast.generate([[5] * 20], params) == plain.generate([[5] * 20], params)
     assert fast.stats().accepted_tokens >= 10
 
 

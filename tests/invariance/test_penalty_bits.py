@@ -9,12 +9,13 @@ import torch
 
 import samebits as sb
 from samebits.checkpoint import load
-from samebits.engine.draft_policy import DraftPolicy, DraftShape
+from samebits.engine.draft_policy import COPY, MODEL, DraftShape
 from samebits.ops import penalties
 from tests.oracle.penalties import processed
 from tests.support.checkpoints import our_logits
 from tests.support.engines import (
     VOCABULARY,
+    always,
     assert_idle,
     assert_rescoring_agrees,
     paused,
@@ -50,7 +51,7 @@ def alone(plain):
 @pytest.fixture
 def make(folder, device):
     def make(drafter=None, **options):
-        speculate = {None: False, "lookup": "auto", "model": load(folder, device)}[drafter]
+        speculate = {None: False, "model": load(folder, device)}.get(drafter, drafter)
         return running_ahead(folder, device, speculate, **options)
 
     return make
@@ -121,22 +122,23 @@ def test_each_sample_counts_its_own_tokens(plain):
     assert [plain.generate([PROMPT], replace(params, n=n)) for n in (1, 2)] == [samples[:1], samples[:2]]
 
 
-@pytest.mark.parametrize("drafter", [None, "lookup"])
+@pytest.mark.parametrize("drafter", [None, "lookup", "self"])
 def test_after_preemption(make, alone, drafter):
+    """Each request needs a fourth page before either can end."""
     llm = make(drafter, cache_tokens=224)
     first = sb.SamplingParams(max_tokens=80, temperature=1.0, seed=1, presence_penalty=1)
-    assert llm.generate([[1] * 60, PROMPT], [first, PARAMS])[1] == alone
+    assert llm.generate([[1] * 90, PROMPT], [first, PARAMS])[1] == alone
     assert llm.stats().preemptions > 0
 
 
 @pytest.mark.parametrize(
-    ("drafter", "form"),
-    [("lookup", DraftShape(7)), ("lookup", DraftShape(15, True)), ("model", DraftShape(3))],
+    "form",
+    [DraftShape(7), DraftShape(6, True, COPY), DraftShape(3, source=MODEL)],
+    ids=lambda form: form.source,
 )
-def test_with_drafts(make, plain, alone, drafter, form):
+def test_with_drafts(make, plain, alone, form):
     """A draft model applies no penalties, so it is right only for the two requests with few or none."""
-    llm = make(drafter)
-    llm.engine.scheduler.policy = DraftPolicy(llm.context, {4: {form: 1.0}})
+    llm = always(make(form.source), form, 4)
     neutral = sb.SamplingParams(max_tokens=12, temperature=1.0, seed=1)
     prompts, params = [[7], [8]], [neutral, replace(neutral, max_tokens=20, frequency_penalty=0.2)]
     assert llm.generate([PROMPT, *prompts], [PARAMS, *params]) == [alone, *plain.generate(prompts, params)]

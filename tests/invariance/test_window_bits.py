@@ -12,11 +12,11 @@ import pytest
 import samebits as sb
 from samebits.checkpoint import load
 from samebits.engine import layout
-from samebits.engine.draft_policy import DraftPolicy, DraftShape
+from samebits.engine.draft_policy import COPY, MODEL, DraftShape
 from samebits.models import cache
 from samebits.models.reach import Reach
 from tests.support.checkpoints import save_tiny
-from tests.support.engines import VOCABULARY, assert_idle, assert_rescoring_agrees
+from tests.support.engines import VOCABULARY, always, assert_idle, assert_rescoring_agrees
 from tests.support.moe_checkpoints import save_mixture
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("windowed models")]
@@ -85,10 +85,10 @@ def test_after_preemption(models):
     assert llm.stats().preemptions > 0
 
 
-@pytest.mark.parametrize("form", [DraftShape(7), DraftShape(15, True)], ids=["chain", "tree"])
-def test_with_lookup_drafts(models, form):
-    llm = models.tight(more=32, speculate="auto")
-    llm.engine.scheduler.policy = DraftPolicy(llm.context, {1: {form: 1.0}})
+@pytest.mark.parametrize("form", [DraftShape(7), DraftShape(6, True, COPY)], ids=["chain", "tree"])
+def test_with_drafts(models, form):
+    llm = models.tight(more=32, speculate=form.source)
+    always(llm, form)
     models.agree(llm, [PROMPT], PARAMS)
     assert llm.stats().accepted_tokens > 0
 
@@ -99,7 +99,7 @@ def test_with_a_draft_model_of_another_window(models, tmp_path, window):
         pytest.skip("each window compiles its own kernels")
     draft = load(save_tiny(tmp_path, "mistral", sliding_window=window), models.device)
     llm = models.tight(more=64, speculate=draft)
-    llm.engine.scheduler.policy = DraftPolicy(llm.context, {1: {DraftShape(1): 1.0}})
+    always(llm, DraftShape(1, source=MODEL))
     models.agree(llm, [PROMPT], replace(PARAMS, max_tokens=24))
     assert llm.stats().drafted_tokens > 0
 
@@ -107,7 +107,7 @@ def test_with_a_draft_model_of_another_window(models, tmp_path, window):
 def test_a_model_that_drafts_for_itself_is_always_right(models):
     """Wrong drafts change no result, so only this shows that the draft model's own tables are right."""
     llm = sb.LLM(models.checkpoint, speculate=models.checkpoint, max_batch=3, cache_tokens=320)
-    llm.engine.scheduler.policy = DraftPolicy(llm.context, {1: {DraftShape(3): 1.0}})
+    always(llm, DraftShape(3, source=MODEL))
     llm.generate([PROMPT], PARAMS)
     assert llm.stats().accepted_tokens == llm.stats().drafted_tokens == 33
 
@@ -129,6 +129,6 @@ def test_the_lookup_copies_from_far_behind_the_window(tmp_path):
     greedy = sb.SamplingParams(max_tokens=9, ignore_eos=True)
     # Two layers with a window of 8 see only the last 15 tokens.
     answer = plain.generate([start + [0] * 9 + ending + between + ending], greedy)[0].token_ids
-    llm.engine.scheduler.policy = DraftPolicy(llm.context, {1: {DraftShape(3): 1.0}})
+    always(llm, DraftShape(3))
     (done,) = llm.generate([start + ending + answer + between + ending], greedy)
     assert done.token_ids == answer and llm.stats().accepted_tokens == 6

@@ -9,9 +9,12 @@ import torch
 from triton.tools.disasm import get_sass
 
 import samebits as sb
+from samebits.engine.drafters.chain import Chain
+from samebits.engine.rows import Rows
 from samebits.formats import packing
 from samebits.ops import drafts
 from samebits.ops.linear.heads import project_heads
+from samebits.ops.round_int4 import round_int4
 from samebits.ops.unpack import unpack
 from tests.support.calls import CALLS
 from tests.support.descriptors import stray_descriptors
@@ -54,15 +57,17 @@ def test_the_ops_that_only_the_engine_calls(arch):
     def ints(*shape):
         return torch.zeros(shape, dtype=torch.int32)
 
-    memory, table, lengths = drafts.Memory(ints(4, 32), ints(50000, 7)), ints(1, 4), ints(1)
+    history, table, lengths, tree = ints(4, 32), ints(1, 4), ints(1), drafts.Drafts(ints(1, 16), ints(1, 16))
+    rows, chain = Rows.of([], [0], 4, torch.device("cpu")), Chain(torch.device("cpu"))
     with compiling_for(arch) as kernels:
-        tree = drafts.propose(memory, table, ints(1), lengths, drafts.Drafts.blank(1, 16, True, "cpu"))
+        drafts.propose(history, table, ints(1), lengths, tree.tokens, 50000)
+        chain.extend(rows, torch.zeros(1, 50000))
         drafts.branch(tree, ints(16), ints(16).long())
         drafts.accept(tree, ints(16, 2), ints(16).long(), ints(1), lengths, ints(1).long(), ints(1, 16, 3))
-        drafts.learn(memory, table, lengths, ints(16), ints(1, 16), torch.zeros(16, 50000))
+        drafts.learn(history, table, lengths, ints(16), ints(1, 16))
         drafts.move(ints(2, 4, 1, 32, 288), table, lengths, ints(1, 16))
         project_heads(torch.zeros(3, 4, 192).bfloat16(), torch.zeros(4, 576, 192).bfloat16())
-    assert [("griddepcontrol.wait" in kernel.asm["ptx"]) for kernel in kernels] == [arch >= 90] * 6
+    assert [("griddepcontrol.wait" in kernel.asm["ptx"]) for kernel in kernels] == [arch >= 90] * 9
 
 
 @pytest.mark.parametrize("arch", SHARED_BYTES)
@@ -70,7 +75,8 @@ def test_penalties(arch):
     requests = [request_of(sb.SamplingParams(presence_penalty=1), [1])]
     slots, rows = loaded(requests, 50000, torch.device("cpu")), rows_of(requests, torch.device("cpu"))
     with compiling_for(arch) as kernels:
-        for drafted in (None, *(drafts.Drafts.blank(1, 1, tree, "cpu") for tree in (False, True))):
+        one = torch.ones(1, 1, dtype=torch.int32)
+        for drafted in (None, drafts.Drafts(one), drafts.Drafts(one, one)):
             slots.process(rows, torch.zeros(1, 50000), drafted)
         slots.commit(rows, rows.outcomes[:, None])
     assert len(kernels) == 4
@@ -90,6 +96,15 @@ def test_packing_and_looking_up(arch):
         unpack(packed, torch.zeros(3, dtype=torch.int32))
     assert [kernel.name for kernel in kernels] == ["marks_kernel", "planes_kernel", "unpack_kernel"]
     assert all("ld.global.v4" in kernel.asm["ptx"] for kernel in kernels[:2])
+
+
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_rounding_a_draft_copy(arch):
+    # The kernel does not run, so its codes are whatever memory holds.
+    with compiling_for(arch) as kernels, mock.patch("samebits.ops.round_int4.Int4Weight"):
+        round_int4(torch.zeros(64, 4096).bfloat16())
+    (kernel,) = kernels
+    assert "ld.global.v4" in kernel.asm["ptx"]
 
 
 @pytest.mark.parametrize("arch", [89, 120])

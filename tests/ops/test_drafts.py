@@ -1,35 +1,41 @@
-"""Proposing, accepting and learning drafts, and closing up the keys of a path."""
+"""Proposing, picking, accepting and learning drafts, and closing up the keys of a path."""
 
 import random
 
 import pytest
 import torch
 
+import samebits as sb
 from samebits.cpu import drafts as cpu
-from samebits.draft_args import CANDIDATES, HISTORY, OUTCOME_WORDS, ProposeArgs
-from samebits.engine.rows import noise_key
+from samebits.draft_args import HISTORY, OUTCOME_WORDS, ProposeArgs
+from samebits.engine.draft_policy import DraftShape
+from samebits.engine.drafters.chain import Chain
+from samebits.engine.request import Request
+from samebits.engine.rows import Rows, noise_key
+from samebits.formats import dequantize, join
 from samebits.ops import drafts
+from samebits.ops.round_int4 import round_int4
 from tests.support.caches import ints
 
 PAGE, VOCABULARY = 32, 64
 
 
 def remembered(sequences, device):
-    """Shuffled pages that hold all but the last token of each. Token t's candidates are t + 1, t + 2, ..."""
+    """Shuffled pages that hold all but the last token of each."""
     width = max(map(len, sequences)) // PAGE + 2
     table = torch.randperm(len(sequences) * width).view(-1, width)
     history = torch.zeros(table.numel(), PAGE, dtype=torch.int64)
     for pages, tokens in zip(table, sequences, strict=True):
         at = torch.arange(len(tokens) - 1)
         history[pages[at // PAGE], at % PAGE] = torch.tensor(tokens[:-1], dtype=torch.int64)
-    candidates = (torch.arange(VOCABULARY)[:, None] + 1 + torch.arange(CANDIDATES)) % VOCABULARY
-    memory = drafts.Memory(history.int().to(device), candidates.int().to(device))
     last, lengths = zip(*((tokens[-1], len(tokens) - 1) for tokens in sequences), strict=True)
-    return memory, table.int().to(device), ints(last, device), ints(lengths, device)
+    return history.int().to(device), table.int().to(device), ints(last, device), ints(lengths, device)
 
 
-def proposed(sequences, nodes, tree, device):
-    return drafts.propose(*remembered(sequences, device), drafts.Drafts.blank(4, nodes, tree, device))
+def proposed(sequences, nodes, device):
+    out = ints([[-1] * nodes] * len(sequences), device)
+    drafts.propose(*remembered(sequences, device), out, VOCABULARY)
+    return out.tolist()
 
 
 def masks_of(parents):
@@ -47,34 +53,23 @@ def masks_of(parents):
         ([9, 1, 5, 1, 5, 1], [5, 1, 5]),  # a loop
         ([*range(60, 20, -1), 0, 31, 30], [29, 28, 27]),  # across pages
         ([1, 2, 10], [11, 12, 13]),  # no match
-        ([10, 40, 10], [11, 12, 13]),  # a match of one token, which is worth less than a candidate
-        ([10], [11, 12, 13]),
+        ([10, 40, 10], [40, 10, 40]),  # a match of one token
+        ([62], [63, 0, 1]),
         ([1, 2, 40, *[0] * (HISTORY - 3), 1, 2], [40, 0, 0]),
         ([1, 2, 40, *[0] * (HISTORY - 2), 1, 2], [3, 4, 5]),  # too long ago
     ],
 )
-def test_a_chain_copies_the_best_match_or_else_follows_the_candidates(device, tokens, want):
-    drafted = proposed([tokens], 4, False, device)
-    assert drafted.tokens.tolist() == [[tokens[-1], *want]]
-    assert drafted.mask is None
+def test_a_chain_copies_the_best_match(device, tokens, want):
+    assert proposed([tokens], 4, device) == [[tokens[-1], *want]]
 
 
-def test_a_tree_is_a_long_copy_or_else_bushy(device):
-    copied = [*range(60, 20, -1), *range(60, 50, -1)]
-    drafted = proposed([copied, [10]], 6, True, device)
-    assert drafted.tokens.tolist() == [[51, 50, 49, 48, 47, 46], [10, 11, 12, 12, 13, 14]]
-    assert drafted.mask.tolist() == [*masks_of(range(5)).tolist(), *masks_of([0, 0, 1, 0, 0]).tolist()]
-
-
-@pytest.mark.parametrize(("nodes", "tree"), [(2, False), (16, False), (16, True), (32, True)])
-def test_random_histories_against_the_reference(device, nodes, tree):
+@pytest.mark.parametrize("nodes", [2, 16])
+def test_random_histories_against_the_reference(device, nodes):
     rng = random.Random(nodes)
     sequences = [rng.choices(range(kinds), k=n) for kinds, n in ((2, 70), (9, 33), (60, 1100), (3, 2))]
-    memory, *state = remembered(sequences, device)
-    got = drafts.propose(memory, *state, drafts.Drafts.blank(4, nodes, tree, device))
-    want = [None if x is None else torch.zeros_like(x, device="cpu") for x in got]
-    cpu.propose(ProposeArgs(*(x.cpu() for x in (*memory, *state)), *want))
-    assert [x.tolist() for x in got if x is not None] == [x.tolist() for x in want if x is not None]
+    want = torch.zeros(4, nodes, dtype=torch.int32)
+    cpu.propose(ProposeArgs(*remembered(sequences, "cpu"), want), VOCABULARY)
+    assert proposed(sequences, nodes, device) == want.tolist()
 
 
 @pytest.mark.parametrize(
@@ -119,19 +114,49 @@ def test_branch_advances_each_node_along_its_path(device, parents):
     assert keys.tolist() == [noise_key(seeds[i // nodes], path) for i, path in enumerate(paths)]
 
 
-@pytest.mark.parametrize("vocabulary", [64, 20000])
-def test_learn_stores_the_path_and_each_tokens_best_successors(device, vocabulary):
-    memory = drafts.Memory(ints([[-1] * PAGE] * 3, device), ints([[0] * CANDIDATES] * vocabulary, device))
-    best = torch.stack([torch.randperm(min(vocabulary, 2000))[:CANDIDATES] for _ in range(8)])
-    best[:, 2] += vocabulary > 64 and 8192
-    logits = torch.rand(8, vocabulary).scatter_(1, best, torch.arange(9.0, 2, -1).expand(8, -1)) - 5
+def test_learn_stores_the_tokens_on_the_path(device):
+    history = ints([[-1] * PAGE] * 3, device)
     table, tokens = ints([[2, 0], [1, 1]], device), ints([10, 11, 12, 13, 20, 21, 22, 23], device)
-    paths = ints([[0, 1, 3, -1], [0, 1, 2, 3]], device)
-    drafts.learn(memory, table, ints([34, 0], device), tokens, paths, logits.to(device))
-    drafts.learn(memory, table, ints([34, 0], device), tokens[4:6], None, None)
-    want = [[13, 20] + [-1] * 30, [-1] * 32, [-1] * 30 + [10, 11]]
-    assert memory.history.tolist() == want
-    assert memory.candidates[10:14].tolist() == best[:4].tolist() and not memory.candidates[14:].any()
+    drafts.learn(history, table, ints([34, 0], device), tokens, ints([[0, 1, 3, -1], [0, 1, 2, 3]], device))
+    drafts.learn(history, table, ints([34, 0], device), tokens[4:6], None)
+    assert history.tolist() == [[13, 20] + [-1] * 30, [-1] * 32, [-1] * 30 + [10, 11]]
+
+
+@pytest.mark.parametrize("vocabulary", [100, 320])
+def test_a_chain_picks_as_decoding_would_and_notes_each_runner_up(device, vocabulary):
+    styles = [{}, {"temperature": 1.0}, {"temperature": 0.7, "top_k": 5}]
+    requests = [Request([1, 2, 3], sb.SamplingParams(**style), 9, seed=7, index=1) for style in styles]
+    rows, plain = (Rows.of(requests, [3, 3, 3, 0], 4, device) for _ in range(2))
+    chain, picks, runners_up = Chain(device), [], []
+    chain.begin(rows)
+    for logits in torch.randn(3, 4, vocabulary, device=device):
+        chain.extend(rows, logits)
+        plain.lengthen()
+        unfiltered = Rows(plain.words.clone())
+        unfiltered.field("top_k").zero_()
+        plain.sample(logits)
+        picks.append(plain.field("token").clone())
+        unfiltered.sample(logits.scatter(1, picks[-1].long()[:, None], -torch.inf))
+        runners_up.append(unfiltered.field("token"))
+    out = ints([[-1] * 7] * 4, device)
+    chain.collect(rows, DraftShape(6, True), out)
+    assert out[:3].tolist() == torch.stack([rows.field("token"), *picks, *runners_up], 1)[:3].tolist()
+    assert out[3].tolist() == [0] * 7
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(40, 384), (2, 16, 200)])
+def test_a_draft_copy_is_rounded_as_well_as_int4_weights_are(device, dtype, shape):
+    weight = torch.randn(shape).to(device, dtype) / 30
+    weight[..., 3, :] = 0
+
+    def error(rounded):
+        matrices = [rounded.parts().expert(i) for i in range(2)] if len(shape) == 3 else [rounded.parts()]
+        values = torch.stack([dequantize(join(parts)) for parts in matrices]).view(shape)
+        assert not values[..., 3, :].any()
+        return float((values - weight).square().mean())
+
+    assert error(round_int4(weight)) == pytest.approx(error(sb.Int4Weight.quantize(weight)), rel=0.02)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 80), (torch.int8, 16), (torch.float32, 1)])

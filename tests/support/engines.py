@@ -5,7 +5,8 @@ import threading
 from unittest import mock
 
 import samebits as sb
-from samebits.engine import draft_policy
+from samebits.engine.draft_policy import LOOKUP, DraftPolicy, estimate
+from samebits.engine.drafters.base import chains
 from samebits.ops.linear import packing_rule
 from tests.support.checkpoints import TINY, save_tiny
 from tests.support.prompts import mixed_params, random_prompts
@@ -36,17 +37,19 @@ def packing_everything():
     return mock.patch.object(packing_rule, "worth_packing", return_value=True)
 
 
+def always(llm, form, size=1):
+    """Have every step of up to `size` sequences take that form."""
+    llm.engine.scheduler.policy = DraftPolicy(llm.context, {size: {form: 1.0}})
+    return llm
+
+
 def paced(context):
-    """A choice of drafts from estimated costs."""
-    costs = {}
-    for size in (1, 2, 4, 8, 16, 32):
-        forms = (
-            f
-            for f in (draft_policy.PLAIN, *draft_policy.CHAINS, *draft_policy.TREES)
-            if size * f.nodes <= draft_policy.MAX_TOKENS
-        )
-        costs[size] = {form: draft_policy.estimate(size, form, 0.003, 0) for form in forms}
-    return draft_policy.DraftPolicy(context, costs)
+    """A choice of lookups from estimated costs."""
+    costs = {
+        size: {form: estimate(size, form, 0.003, 0) for form in chains(LOOKUP, (0, 1, 3, 7, 15), size)}
+        for size in (1, 2, 4, 8, 16, 32)
+    }
+    return DraftPolicy(context, costs)
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ def measure(
     suite: str, model: str, cases: Sequence[Case] = CASES, clock: Callable[[], float] = time.perf_counter
 ) -> Iterator[Measurement]:
     """Each case's decode step and its prefill."""
-    llm = LLM(model, device="cpu")
+    llm = LLM(model, device="cpu", speculate=False)
     engines: list[Generate] = [
         lambda prompts, tokens: llm.generate(prompts, SamplingParams(max_tokens=tokens, ignore_eos=True)),
         _transformers(model),

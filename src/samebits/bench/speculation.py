@@ -29,12 +29,9 @@ STEPS = {
     "a chain of 4 tokens": DraftShape(3),
     "a chain of 8": DraftShape(7),
     "a chain of 16": DraftShape(15),
-    "a tree of 16": DraftShape(15, True),
-    "a tree of 32": DraftShape(31, True),
 }
 PAIRS = (
     (SMALL, "auto", None),
-    (SMALL, "auto", "a tree of 32"),
     (LARGER, "auto", None),
     (LARGER, SMALL, None),
     (LARGER, SMALL, "a chain of 4 tokens"),

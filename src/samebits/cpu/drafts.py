@@ -1,15 +1,15 @@
 """Drafting and accepting, a sequence at a time. The kernels in `kernels/drafts` give the rules."""
 
-import heapq
-
 import torch
 
+from samebits.cpu.sample import pick
 from samebits.draft_args import (
-    CANDIDATES,
     HISTORY,
     KEY_FACTOR,
+    MAX_NODES,
     SUFFIX,
     AcceptArgs,
+    AdvanceArgs,
     BranchArgs,
     LearnArgs,
     MoveArgs,
@@ -29,36 +29,13 @@ def _best_match(known: torch.Tensor) -> tuple[int, int]:
     return int(matched), int(back) + 1
 
 
-def _children(candidates: list[int], copy: int, matched: int) -> list[tuple[int, int, int]]:
-    """Each one's cost, rank and token."""
-    guessed = [(24 - 34 // (r + 2) + matched * 3 // 2, r, token) for r, token in enumerate(candidates)]
-    if not matched:
-        return guessed
-    return [*(child for child in guessed if child[2] != copy), (10 // matched, CANDIDATES, copy)]
-
-
-def propose(a: ProposeArgs) -> None:
+def propose(a: ProposeArgs, vocabulary: int) -> None:
+    nodes = torch.arange(a.tokens.shape[1])
     for row, length in enumerate(a.lengths.tolist()):
         at = torch.arange(max(length - HISTORY - SUFFIX, 0), length)
         known = torch.cat([a.history[_places(a.page_table[row], at, a.history.shape[1])], a.last[row, None]])
         matched, period = _best_match(known)
-        copies, tokens, masks = known[-period:].tolist(), [int(known[-1])], [1]
-        cost, copying = 0, matched > 0
-        offered: list[tuple[int, int, int, int]] = []
-        for node in range(1, a.tokens.shape[1]):
-            depth = masks[-1].bit_count() - 1
-            candidates = a.candidates[tokens[-1]].tolist()
-            if a.mask is None:
-                offered.clear()
-            for added, rank, token in _children(
-                candidates, copies[depth % period], copying * (matched + depth)
-            ):
-                heapq.heappush(offered, (cost + added, node - 1, rank, token))
-            cost, parent, rank, token = heapq.heappop(offered)
-            tokens, masks, copying = [*tokens, token], [*masks, masks[parent] | 1 << node], rank == CANDIDATES
-        a.tokens[row] = torch.tensor(tokens)
-        if a.mask is not None:
-            a.mask[row] = torch.tensor(masks)
+        a.tokens[row] = known[-period:][(nodes - 1) % period] if matched else (known[-1] + nodes) % vocabulary
 
 
 def learn(a: LearnArgs) -> None:
@@ -69,9 +46,17 @@ def learn(a: LearnArgs) -> None:
             kept = tokens[row] if a.paths is None else tokens[row, a.paths[row][a.paths[row] >= 0]]
             at = length - nodes + torch.arange(len(kept))
             a.history[_places(a.page_table[row], at, a.history.shape[1])] = kept
-            if a.logits is not None:
-                best = a.logits[row * nodes : (row + 1) * nodes].topk(min(CANDIDATES, len(a.candidates)))
-                a.candidates[tokens[row], : best.indices.shape[1]] = best.indices.int()
+
+
+def advance(a: AdvanceArgs) -> None:
+    others = a.logits.scatter(1, a.tokens.long()[:, None], -torch.inf)
+    noise = {"seed": a.keys, "sample_index": a.sample_index, "position": a.lengths}
+    runners_up = pick(others, temperature=a.temperature, **noise)
+    for row, level in enumerate((a.lengths - a.starts - 1).tolist()):
+        if 0 <= level < MAX_NODES:
+            a.picks[row, level], a.runners_up[row, level] = a.tokens[row], runners_up[row]
+            a.keys[row].mul_(KEY_FACTOR).add_(a.tokens[row])
+            a.lengths[row] += 1
 
 
 def _path(a: BranchArgs | AcceptArgs, row: int, node: int) -> list[int]:

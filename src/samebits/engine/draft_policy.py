@@ -1,79 +1,174 @@
-"""Which drafts a step gets, from the load, the steps' costs, and how often recent drafts were right."""
+"""Which drafts a step gets, from the steps' costs and from how likely each request's drafts are to be right.
 
+A step takes the form that promises the most tokens for its time. Promises can fail, so each request also
+keeps an account of the time that drafts have saved it, and a form is sent only if the batch could pay for a
+step in which every draft is wrong.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from samebits.draft_args import HISTORY
+from samebits.engine.draft_record import Tally
 from samebits.engine.request import Request
+
+# The sources of drafts: a match in the text, the model's 4-bit copy, and a drafter with weights of its own.
+LOOKUP, COPY, MODEL = "lookup", "self", "model"
 
 
 class DraftShape(NamedTuple):
+    """A chain, or a tree: a chain of half the drafts, and then a runner-up beside each of those."""
+
     drafts: int
     tree: bool = False
+    source: str = LOOKUP
 
     @property
     def nodes(self) -> int:
         return self.drafts + 1
 
+    @property
+    def depth(self) -> int:
+        return self.drafts // 2 if self.tree else self.drafts
+
+
+class _Prior(NamedTuple):
+    chance: float  # that a draft is right, before a request has had any
+    weight: float  # in tries, beside the request's own tally
+    memory: float  # what is left of that tally after each step
+
 
 PLAIN = DraftShape(0)
-CHAINS = (DraftShape(1), DraftShape(3), DraftShape(7), DraftShape(15))
-# By its drafts, how often a node of a tree has the right child if its first is wrong, on chat.
-RESCUE = {15: 0.16, 31: 0.2}
-TREES = tuple(DraftShape(drafts, True) for drafts in RESCUE)
-# The usual limit on the tokens of a step with drafts. Beyond it, a further row is no longer nearly free.
-MAX_TOKENS = 64
-# What is left of a request's record after a step with a right draft, with only wrong ones, and with none.
-# Right drafts come in runs, and wrong ones get another try.
-HIT_MEMORY, MISS_MEMORY, PLAIN_MEMORY = 0.5, 0.95, 0.97
-# Every record also has these hits and tries, which never fade.
-HOPED_HITS, HOPED_TRIES = 0.25, 0.5
+# The most tokens of a step with drafts, and the usual limit, past which a further row is no longer cheap.
+MAX_TOKENS, CHEAP_TOKENS = 96, 64
+# Text matches come in runs, while a copy is about as good on any text.
+PRIORS = {LOOKUP: _Prior(0.01, 2, 0.5), COPY: _Prior(0.87, 24, 0.97), MODEL: _Prior(0.7, 8, 0.95)}
+# A lookup's chance, once the text's last so many tokens are known to have occurred before.
+MATCH_CHANCES = {1: 0.15, 2: 0.4, 4: 0.65, 8: 0.85, 16: 0.93}
+# How often the runner-up is right when the first choice is wrong, as a share of the first choice's chance.
+RESCUE = 0.85
+# A request may lose this share of a plain step for each token. The step on its way may lose as much again.
+ALLOWANCE = 0.008
+# It gets that for its whole `max_tokens` at the start, counted as no fewer and no more than these.
+LEAST_AHEAD, MOST_AHEAD = 128, 512
+# A request that has used its allowance must expect to win back this share of what a form costs it.
+FAIR_SHARE = 0.75
 
 # By the most sequences of a step and then by form, its time in any one unit.
 Costs = Mapping[int, Mapping[DraftShape, float]]
 
 
-def estimate(size: int, form: DraftShape, token_cost: float, round_cost: float) -> float:
-    """A step's cost in plain steps, from that of checking a draft, and of making one for every sequence."""
-    return 1 + 0.1 * (bool(form.drafts) + form.tree) + form.drafts * (round_cost + size * token_cost)
+def estimate(size: int, form: DraftShape, token_cost: float, drafting_cost: float) -> float:
+    """A step's cost in plain steps, from that of checking one draft, and that of making them all."""
+    return 1 + 0.1 * (bool(form.drafts) + form.tree) + form.drafts * size * token_cost + drafting_cost
 
 
-def _chance(request: Request, form: DraftShape) -> float:
-    """That a right node has a right child. Where first children are seldom right, so are the others."""
-    first = (request.hits + HOPED_HITS) / (request.tries + HOPED_TRIES)
-    return first + (1 - first) * min(RESCUE[form.drafts], first) if form.tree else first
+def _match_chance(request: Request) -> float:
+    """The device searches for itself. The host only needs to know whether that is worth a step."""
+    record, known = request.drafts, len(request.prompt) + len(request.tokens)
+    if record.read < known:
+        new = request.span(max(record.read, known - HISTORY), known)
+        record.text, record.read = (record.text + "".join(map(chr, new)))[-HISTORY:], known
+    found = PRIORS[LOOKUP].chance
+    for length, chance in MATCH_CHANCES.items():
+        if record.text.rfind(record.text[-length:], 0, -1) < 0:
+            break
+        found = chance
+    return found
 
 
-def record(request: Request, form: DraftShape, accepted: int) -> None:
-    """Of a tree's hits, only the share that a chain would have had counts."""
-    memory = HIT_MEMORY if accepted else MISS_MEMORY if form.drafts else PLAIN_MEMORY
-    request.hits = memory * request.hits + accepted * _chance(request, PLAIN) / _chance(request, form)
-    request.tries = memory * request.tries + min(accepted + 1, form.drafts)
+def _chance(request: Request, source: str) -> float:
+    """That the first child of a right node is right."""
+    prior, weight, _ = PRIORS[source]
+    if source == LOOKUP:
+        prior = _match_chance(request)
+    tally = request.drafts.tallies.get(source)
+    return prior if tally is None else (tally.hits + weight * prior) / (tally.tries + weight)
 
 
-def _expected_tokens(request: Request, form: DraftShape) -> float:
-    chance = _chance(request, form)
-    return (1 - chance ** min(form.nodes, request.wanted)) / (1 - chance)
+def expected_tokens(form: DraftShape, chance: float, wanted: int) -> float:
+    """What a step yields on average, to a request that can use `wanted` more tokens."""
+    reached = (1 - chance ** min(form.depth, wanted - 1)) / (1 - chance)
+    return 1 + reached * chance * (1 + form.tree * RESCUE * (1 - chance))
 
 
-class DraftPolicy(NamedTuple):
+def _credit(request: Request) -> float:
+    """The plain steps that drafts may still lose."""
+    ahead = min(max(request.budget, LEAST_AHEAD), MOST_AHEAD)
+    return request.drafts.saved + ALLOWANCE * max(ahead, len(request.tokens))
+
+
+def _affordable(price: float, tokens: Sequence[float], credits: Sequence[float]) -> bool:
+    """The batch shares the risk, but no request goes on paying for drafts that help only the others."""
+    extra = price - 1
+    if extra <= 0:
+        return True
+    return sum(credits) >= extra * len(credits) and all(
+        credit >= extra or expected - 1 >= FAIR_SHARE * extra
+        for expected, credit in zip(tokens, credits, strict=True)
+    )
+
+
+@dataclass
+class DraftPolicy:
     context: int
     costs: Costs  # smallest batch first
+    # What each token in the batch's cache adds to a form's cost. Drafts that read the cache again add more.
+    key_costs: Mapping[DraftShape, float] = field(default_factory=dict)
 
     def choose(self, batch: Sequence[Request]) -> DraftShape:
-        """The form that promises the most tokens for the time."""
+        prices = self._prices(batch)
+        best, best_rate = PLAIN, float(len(batch) if prices.pop(PLAIN, None) else 0)
+        sources = {form.source for form in prices}
+        chances = {source: [_chance(request, source) for request in batch] for source in sources}
+        for form, price in prices.items():
+            # This bound spares the host nearly all its work where no draft is likely.
+            if expected_tokens(form, max(chances[form.source]), form.nodes) * len(batch) <= best_rate * price:
+                continue
+            tokens = [
+                expected_tokens(form, chance, request.wanted)
+                for request, chance in zip(batch, chances[form.source], strict=True)
+            ]
+            if sum(tokens) > best_rate * price and _affordable(price, tokens, list(map(_credit, batch))):
+                best, best_rate = form, sum(tokens) / price
+        for request in batch if best.drafts else ():
+            request.drafts.prices[best] = prices[best]
+        return best
+
+    def record(self, request: Request, form: DraftShape, accepted: int, rescued: bool) -> None:
+        """`rescued` says that the last of the accepted drafts was a runner-up."""
+        record = request.drafts
+        for source, tally in record.tallies.items():
+            tally.hits *= PRIORS[source].memory
+            tally.tries *= PRIORS[source].memory
+        if form.drafts:
+            tally, hits = record.tallies.setdefault(form.source, Tally()), accepted - rescued
+            tally.hits += hits
+            tally.tries += min(hits + 1, form.depth)
+            record.saved += 1 + accepted - record.prices.get(form, 1)
+
+    def bar(self, request: Request) -> None:
+        """Give no more drafts to a request, after they have cost it a prefill."""
+        request.drafts.saved = -math.inf
+
+    def free(self, source: str | None = None) -> "DraftPolicy":
+        """As if drafts cost nothing, so that a check gets the largest that fit, or those of one source."""
+        costs = {
+            size: {form: 1.0 for form in forms if form == PLAIN or source in (None, form.source)}
+            for size, forms in self.costs.items()
+        }
+        return DraftPolicy(self.context, costs)
+
+    def _prices(self, batch: Sequence[Request]) -> dict[DraftShape, float]:
+        """The cost in plain steps of each form that fits."""
         costs = next((costs for size, costs in self.costs.items() if size >= len(batch)), None)
         if costs is None:
-            return PLAIN
+            return {}
+        lengths = [request.sent for request in batch]
         # The next step is planned before this one's length is known, and needs a position too.
-        room = self.context - 1 - max(request.sent for request in batch)
-        return max(
-            (form for form in costs if form.drafts < room),
-            key=lambda form: sum(_expected_tokens(request, form) for request in batch) / costs[form],
-            default=PLAIN,
-        )
-
-    def free(self) -> "DraftPolicy":
-        """As if drafts cost nothing, so that a check gets the largest that fit."""
-        return DraftPolicy(
-            self.context, {size: dict.fromkeys(costs, 1.0) for size, costs in self.costs.items()}
-        )
+        room, keys = self.context - 1 - max(lengths), sum(lengths)
+        costs = {form: cost + keys * self.key_costs.get(form, 0) for form, cost in costs.items()}
+        plain = min(costs.values())
+        return {form: cost / plain for form, cost in costs.items() if form.drafts < room}

@@ -5,8 +5,9 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from samebits.engine import draft_policy, memory
-from samebits.engine.drafters import Drafting
+from samebits.engine import memory
+from samebits.engine.draft_policy import MAX_TOKENS
+from samebits.engine.drafters.plan import Drafting
 from samebits.engine.layout import CachePlan
 from samebits.engine.loop import Loop
 from samebits.engine.runner import Runner
@@ -47,19 +48,13 @@ class Engine:
         kv_dtype: torch.dtype,
         drafting: Drafting | None = None,
     ) -> None:
-        self._spec, self._weights, self._drafting = spec, weights, drafting
+        self._spec, self._weights, self.drafting = spec, weights, drafting
         self._kv_dtype, self._graphs = kv_dtype, graphs
         self.device, on_gpu = weights.embedding.device, weights.embedding.is_cuda
         plan = CachePlan(
             store_spec(spec, kv_dtype), drafting.store if drafting else None, spec.context, max_batch
         )
-        if cache_tokens is None:
-            reserved = slot_bytes(max_batch, max(max_batch, draft_policy.MAX_TOKENS), spec.vocabulary)
-            affordable = memory.affordable_pages(spec, plan.unit_bytes, self.device, reserved)
-            pages = min(affordable, plan.most_units)
-        else:
-            pages = cdiv(cache_tokens, PAGE_SIZE)
-        self._layout = plan.lay_out(pages)
+        self._layout = plan.lay_out(self._cache_pages(plan, cache_tokens))
         self.context, self.cache_bytes = self._layout.context, self._layout.nbytes
         self._chunk_tokens = memory.GPU_CHUNK if on_gpu else memory.CPU_CHUNK
         self.scheduler = Scheduler(self._layout.pool, max_batch, self._chunk_tokens)
@@ -67,7 +62,7 @@ class Engine:
         self.closed = False
         self.retake_cache()
         if drafting:
-            self.scheduler.policy = draft_policy.DraftPolicy(self.context, self.call(self.runner.costs))
+            self.scheduler.policy = self.call(self.runner.draft_policy)
 
     @property
     def runner(self) -> Runner:
@@ -107,14 +102,14 @@ class Engine:
 
     def refresh_drafter(self) -> None:
         """After the weights' values have changed. Call it within `call`."""
-        if self._drafting:
-            self._drafting.refresh()
+        if self.drafting and self.drafting.copy:
+            self.drafting.copy.refresh()
 
     def release_weights(self, refusal: str | None) -> None:
         """After the weights have been emptied, free all that was made from them. Call it within `call`."""
         self.loop.refusal = refusal
-        if self._drafting:
-            self._drafting.release()
+        if self.drafting and self.drafting.copy:
+            self.drafting.copy.release()
         self._drop_runner()
 
     def restore_weights(self) -> None:
@@ -128,7 +123,7 @@ class Engine:
         def free() -> None:
             if not self.closed:
                 self.closed, self.loop.refusal = True, CLOSED
-                del self._weights, self._drafting
+                del self._weights, self.drafting
                 drop_others()
                 self._drop_runner()
 
@@ -136,6 +131,26 @@ class Engine:
         for task in self.loop.worker.unfinished():
             task.cancel()
         self.loop.call(free)
+
+    def _cache_pages(self, plan: CachePlan, cache_tokens: int | None) -> int:
+        """The cache's size. An optional 4-bit copy is dropped here if it cannot pay or does not fit."""
+        asked, drafting = cache_tokens and cdiv(cache_tokens, PAGE_SIZE), self.drafting or Drafting()
+        if self.device.type != "cuda":
+            return asked or min(memory.CPU_CACHE_BYTES // plan.unit_bytes, plan.most_units)
+        reserved = slot_bytes(plan.max_batch, max(plan.max_batch, MAX_TOKENS), self._spec.vocabulary)
+        spare = memory.spare_bytes(self._spec, self.device, reserved)
+        copy = drafting.copy.nbytes if drafting.copy else 0
+        # Without graphs a pass takes the host's time, however few bytes it reads.
+        if drafting.optional_copy and not (self._graphs and memory.copy_fits(plan, asked, spare, copy)):
+            drafting.copy, copy = None, 0
+        pages = asked or min(memory.cache_bytes(spare, copy) // plan.unit_bytes, plan.most_units)
+        if pages < 1:
+            free = torch.cuda.mem_get_info(self.device)[0] - copy
+            raise ValueError(
+                f"{self.device} has {max(free, 0) >> 20} MiB free after the weights, too little for a cache; "
+                'free some memory, pass quantize="fp8", or set cache_tokens'
+            )
+        return pages
 
     def _drop_runner(self) -> None:
         """The graphs go too, since they hold the cache's addresses."""
@@ -145,11 +160,14 @@ class Engine:
             torch.cuda.empty_cache()
 
     def _new_runner(self) -> Runner:
+        if self.drafting and self.drafting.copy:
+            # Rounding needs memory that the cache is about to take.
+            self.drafting.copy.weights()
         cache = KVCache(self._spec, self._layout.model, self._kv_dtype, self.device)
-        decoder, placement = Decoder(self._spec, self._weights, cache, self.context), self._layout.drafter
-        drafter = self._drafting.start(placement, self.context) if self._drafting and placement else None
+        decoder = Decoder(self._spec, self._weights, cache, self.context)
+        drafters = self.drafting.drafters(decoder, self._layout.drafter) if self.drafting else []
         runner = Runner(
-            decoder, drafter, self.scheduler.max_batch, self._chunk_tokens, self.context, self._graphs
+            decoder, drafters, self.scheduler.max_batch, self._chunk_tokens, self.context, self._graphs
         )
         if self.loop.stream is not None:
             # Prefills cut their tensors from this one cached block, or each larger one would add its own.

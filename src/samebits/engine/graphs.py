@@ -9,7 +9,7 @@ from samebits.engine.draft_policy import PLAIN, DraftShape
 from samebits.ops.attention.rule import SHORT_CONTEXT
 
 Key = TypeVar("Key")
-TIMINGS = 3
+TIMINGS = 2
 # From this size, attention is faster for knowing that no sequence is long enough to hold up the rest.
 SHORT_BATCH = 32
 
@@ -18,7 +18,7 @@ class Shape(NamedTuple):
     size: int  # in sequences
     form: DraftShape
     short: bool = False  # no sequence is longer than SHORT_CONTEXT
-    process: bool = False  # it has the stage that applies penalties: see `DecodeStep.advance`
+    process: bool = False  # it has the stage that applies penalties: see `DecodeStep.stages`
 
 
 def shape_of(size: int, form: DraftShape, longest: int) -> Shape:
@@ -31,13 +31,11 @@ def batch_sizes(max_batch: int) -> list[int]:
     return [*sorted(size for size in sizes if size < max_batch), max_batch]
 
 
-def step_shapes(max_batch: int, forms: Iterable[DraftShape], max_tokens: int) -> list[Shape]:
-    """Largest first. A step with drafts has at most `max_tokens` tokens."""
-    sizes = batch_sizes(max_batch)
-    shapes = [Shape(size, PLAIN) for size in sizes]
-    shapes += [Shape(size, form) for form in forms for size in sizes if size * form.nodes <= max_tokens]
+def step_shapes(max_batch: int, forms: Callable[[int], Iterable[DraftShape]]) -> list[Shape]:
+    """Largest first. `forms` gives the drafts that a batch of each size may have."""
+    shapes = [Shape(size, form) for size in batch_sizes(max_batch) for form in (PLAIN, *forms(size))]
+    shapes += [short for shape in shapes if (short := shape_of(shape.size, shape.form, 0)).short]
     shapes += [shape._replace(process=True) for shape in shapes]
-    shapes += [shape for size in sizes if (shape := shape_of(size, PLAIN, 0)).short]
     return sorted(shapes, key=lambda shape: -shape.size * shape.form.nodes)
 
 
@@ -58,17 +56,17 @@ def capture(
     return graphs
 
 
-def time_replays(
-    graphs: Mapping[Key, torch.cuda.CUDAGraph], prepare: Callable[[], object], device: torch.device
+def time_steps(
+    steps: Mapping[Key, Callable[[], object]], prepare: Callable[[], object], device: torch.device
 ) -> dict[Key, float]:
-    """Each graph's least time on the device, in milliseconds. `prepare` runs ahead of every replay."""
-    marks: dict[Key, list[list[torch.cuda.Event]]] = {key: [] for key in graphs}
+    """Each step's least time on the device, in milliseconds. `prepare` runs ahead of every one."""
+    marks: dict[Key, list[list[torch.cuda.Event]]] = {key: [] for key in steps}
     with torch.cuda.device(device):
-        for key, graph in [*graphs.items()] * TIMINGS:
+        for key, step in [*steps.items()] * TIMINGS:
             prepare()
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
-            graph.replay()
+            step()
             end.record()
             marks[key].append([start, end])
         torch.cuda.synchronize()

@@ -73,10 +73,13 @@ class PagePool:
     """Every group of the cache, and each request's tables in them.
 
     `pages` is the cache's size, in pages of every layer. A sequence is admitted only if its windows have
-    room for `ahead` pages of prefill a step.
+    room for `ahead` pages of prefill a step. A page's content depends on `lookahead` tokens past its end.
     """
 
-    def __init__(self, groups: Sequence[CacheGroup], pages: int, page_size: int, ahead: int) -> None:
+    def __init__(
+        self, groups: Sequence[CacheGroup], pages: int, page_size: int, ahead: int, lookahead: int = 0
+    ) -> None:
+        self._lookahead = lookahead
         self.groups, self.pages, self.page_size, self._ahead = groups, pages, page_size, ahead
         self.windowed = any(group.reach.keys is not None for group in groups)
         self._group_counts = Counter(group.allocator for group in groups)
@@ -181,7 +184,7 @@ class PagePool:
 
     def commit(self, request: Request, positions: int) -> bool:
         """Put the pages that its first `positions` fill in the prefix cache. Says whether any was new."""
-        filled = positions // self.page_size
+        filled = (positions - self._lookahead) // self.page_size
         if filled <= request.committed:
             return False
         prefixes = self._prefixes(request, filled)
@@ -216,6 +219,6 @@ class PagePool:
         prefixes, size = request.prefixes, self.page_size
         for index in range(len(prefixes), filled):
             before = prefixes[-1][1] if prefixes else bytes(32)
-            tokens = array("i", request.span(index * size, (index + 1) * size))
+            tokens = array("i", request.span(index * size, (index + 1) * size + self._lookahead))
             prefixes.append((request.scope, hashlib.sha256(before + tokens.tobytes()).digest()))
         return prefixes

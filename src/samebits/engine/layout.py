@@ -52,7 +52,7 @@ class CachePlan(NamedTuple):
                 indices = range(len(own), len(groups))
             drafter = Placement(allocator.pages, indices, len(groups))
             nbytes += allocator.pages * store.page_bytes
-        pool = PagePool(groups, units, PAGE_SIZE, LEAST_CHUNK // PAGE_SIZE)
+        pool = PagePool(groups, units, PAGE_SIZE, LEAST_CHUNK // PAGE_SIZE, store.lookahead if store else 0)
         return Layout(pool, Placement(pages, own, len(groups)), drafter, pool.longest(self.context), nbytes)
 
     def _host_group(self, store: StoreSpec) -> int | None:

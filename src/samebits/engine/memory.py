@@ -2,6 +2,7 @@
 
 import torch
 
+from samebits.engine.layout import CachePlan
 from samebits.engine.scoring import SCORED_ROWS
 from samebits.models.decoder import activation_bytes
 from samebits.models.spec import Spec
@@ -12,21 +13,32 @@ GPU_CHUNK, CPU_CHUNK = 8192, 512
 STEP_BYTES = 2 << 30
 # The cache takes this share of the GPU memory left after that. On the CPU only the pages used are resident.
 GPU_CACHE_SHARE, CPU_CACHE_BYTES = 0.8, 4 << 30
+# A 4-bit copy comes out of the rest, until the cache has this share of what the copy leaves.
+MOST_CACHE_SHARE = 0.9
+# An optional copy leaves the cache at least this much of its size.
+LEAST_KEPT = 0.8
 
 
-def affordable_pages(spec: Spec, size: int, device: torch.device, reserved: int) -> int:
-    """`reserved` is the bytes that are yet to be taken for the slots."""
-    if device.type != "cuda":
-        return CPU_CACHE_BYTES // size
+def spare_bytes(spec: Spec, device: torch.device, reserved: int) -> int:
+    """What a GPU has left once steps have theirs. `reserved` is yet to be taken for the slots."""
     torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(device)
-    pages = int((free - reserved - max(STEP_BYTES, 2 * prefill_bytes(spec))) * GPU_CACHE_SHARE) // size
-    if pages < 1:
-        raise ValueError(
-            f"{device} has {free >> 20} MiB free after the weights, too little for a cache; "
-            'free some memory, pass quantize="fp8", or set cache_tokens'
-        )
-    return pages
+    return torch.cuda.mem_get_info(device)[0] - reserved - max(STEP_BYTES, 2 * prefill_bytes(spec))
+
+
+def cache_bytes(spare: int, copy: int) -> int:
+    """The size of a GPU's cache, beside a 4-bit copy of `copy` bytes."""
+    return int(min(spare * GPU_CACHE_SHARE, (spare - copy) * MOST_CACHE_SHARE))
+
+
+def copy_fits(plan: CachePlan, units: int | None, spare: int, copy: int) -> bool:
+    """Whether it leaves a cache of the `units` asked for, or else the same context and most of the cache."""
+    beside = cache_bytes(spare, copy) // plan.unit_bytes
+    if units is not None:
+        return units <= beside
+    alone = min(cache_bytes(spare, 0) // plan.unit_bytes, plan.most_units)
+    if beside < max(alone * LEAST_KEPT, 1):
+        return False
+    return beside >= alone or plan.lay_out(beside).context == plan.lay_out(alone).context
 
 
 def prefill_bytes(spec: Spec) -> int:

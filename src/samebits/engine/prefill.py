@@ -1,11 +1,12 @@
 """The model's pass over known tokens. A short one is a CUDA graph, since eagerly the host would be slower."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 
 from samebits.engine import graphs
-from samebits.engine.drafters import Drafter
+from samebits.engine.drafters.base import Drafter, beside
 from samebits.engine.rows import Rows
 from samebits.engine.transfer import upload
 from samebits.models.decoder import Batch, Decoder
@@ -16,8 +17,10 @@ GRAPHED = (16, 32, *range(64, 513, 64))
 
 
 class PrefillStep:
-    def __init__(self, decoder: Decoder, drafter: Drafter | None, chunk_tokens: int, padding: Rows) -> None:
-        self._decoder, self._drafter, self._chunk_tokens = decoder, drafter, chunk_tokens
+    def __init__(
+        self, decoder: Decoder, drafters: Sequence[Drafter], chunk_tokens: int, padding: Rows
+    ) -> None:
+        self._decoder, self._drafters, self._chunk_tokens = decoder, drafters, chunk_tokens
         # The graphs' input. The tokens past the first row's belong to the second, which is padding.
         self._rows = Rows(padding.words.repeat(2, 1))
         self._input = padding.words.new_zeros(4 + GRAPHED[-1])
@@ -62,6 +65,6 @@ class PrefillStep:
         # One bound on the queries, however few they are, keeps prefills off the kernels for few rows.
         bounds = self._chunk_tokens, SHORT_CONTEXT if longest <= SHORT_CONTEXT else None
         batch = Batch(rows.field("length"), rows.page_table, starts, *bounds)
-        if self._drafter:
-            self._drafter.read(tokens, batch, warmup)
-        return self._decoder.forward(tokens, batch, warmup)
+        readers = [drafter.prefilling(tokens, batch, warmup) for drafter in self._drafters]
+        with beside(readers) as taps:
+            return self._decoder.forward(tokens, batch, warmup, taps)

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from samebits.engine.draft_record import DraftRecord
 from samebits.sampling_params import SamplingParams
 from samebits.text import Detokenizer
 
@@ -71,8 +72,8 @@ class Request:
     scored: int = 0  # prompt positions sent to be scored
     pending: int = 0  # steps on their way, each of which is sure to yield a token
     decoding: bool = False
-    hits: float = 0  # recent drafts that were right,
-    tries: float = 0  # of this many that followed a right one
+    stale: int = 0  # steps on their way from before it was restarted, whose results are dropped
+    drafts: DraftRecord = field(default_factory=DraftRecord)
 
     @property
     def inputs(self) -> int:

@@ -10,6 +10,7 @@ import torch
 from samebits.draft_args import KEY_FACTOR
 from samebits.engine.request import Request
 from samebits.engine.transfer import upload
+from samebits.kernels.sample.kernel import SampleArgs
 from samebits.models.decoder import PDL, Batch
 from samebits.ops import drafts
 from samebits.ops.launch import cdiv
@@ -130,14 +131,26 @@ class Rows(NamedTuple):
         drafts.branch(drafted, nodes.field("length"), nodes.field("key"))
         return nodes
 
+    def sample_args(self) -> SampleArgs:
+        """What `sample` gives its kernels, with no logits yet."""
+        outputs = {"tokens": self.field("token"), "logprobs": self.field("logprob")}
+        return SampleArgs(**dict.fromkeys(SampleArgs._fields) | self._sample_settings() | outputs)
+
+    def _sample_settings(self) -> dict[str, torch.Tensor]:
+        settings = {name: self.field(name) for name in _SAMPLE_FIELDS}
+        return settings | {"seed": self.field("key"), "position": self.field("length")}
+
     def sample(self, logits: torch.Tensor, processed: torch.Tensor | None = None) -> None:
         """Pick each row's next token, with noise that follows from the seed and all the tokens before it.
 
         If there are `processed` logits they decide the pick, and `logits` still give its log-probability.
         """
-        settings = {name: self.field(name) for name in _SAMPLE_FIELDS}
         token, logprob = self.field("token"), self.field("logprob")
-        settings |= {"seed": self.field("key"), "position": self.field("length")}
-        sample(logits if processed is None else processed, **settings, out=(token, logprob), pdl=PDL)
+        sample(
+            logits if processed is None else processed,
+            **self._sample_settings(),
+            out=(token, logprob),
+            pdl=PDL,
+        )
         if processed is not None:
             logprob.copy_(logprobs(logits, token, temperature=self.field("logprob_temperature"), pdl=PDL))

@@ -1,15 +1,15 @@
 """Sending steps to the device. Nothing here waits for it, except collecting a step's results."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 
 import torch
 
-from samebits.engine import draft_policy, graphs
-from samebits.engine.decode import DecodeStep
-from samebits.engine.draft_policy import PLAIN, DraftShape
-from samebits.engine.drafters import Drafter
+from samebits.engine import graphs, step_costs
+from samebits.engine.decode import DecodeStep, Stage
+from samebits.engine.draft_policy import PLAIN, DraftPolicy, DraftShape
+from samebits.engine.drafters.base import Drafter
 from samebits.engine.graphs import Shape
 from samebits.engine.prefill import PrefillStep
 from samebits.engine.request import Request
@@ -20,10 +20,6 @@ from samebits.engine.transfer import download, take
 from samebits.models.cache import PAGE_SIZE
 from samebits.models.decoder import Decoder
 from samebits.ops.launch import cdiv, compile_ahead
-
-# Where steps are not timed: the share of a plain one that checking a draft costs.
-DENSE_COST, MIXTURE_COST, CPU_COST = 0.01, 0.1, 0.1
-TIMED_LENGTH = 256
 
 
 def _sampled(
@@ -40,8 +36,9 @@ def _sampled(
         found = []
         for index, (request, tokens, values, path) in enumerate(rows):
             count = nodes - path.count(-1)
+            rescued = path[count - 1] > form.depth
             top = [tops[index * nodes + node] for node in path[:count]] if request.params.top_logprobs else ()
-            found.append(Result(request, tokens[:count], values[:count], top, form))
+            found.append(Result(request, tokens[:count], values[:count], top, form, rescued))
         return found
 
     return results
@@ -51,32 +48,37 @@ class Runner:
     def __init__(
         self,
         decoder: Decoder,
-        drafter: Drafter | None,
+        drafters: Sequence[Drafter],
         max_batch: int,
         chunk_tokens: int,
         context: int,
         use_graphs: bool,
     ) -> None:
-        self.decoder, self.device, self._drafter = decoder, decoder.device, drafter
-        self.chunk_tokens, self._context = chunk_tokens, context
+        self.decoder, self.device, self.chunk_tokens = decoder, decoder.device, chunk_tokens
+        self._drafters = {drafter.source: drafter for drafter in drafters}
         # The columns of a row's page tables, each of which starts on a multiple of 16 bytes.
         self.width = decoder.cache.placement.table_count * cdiv(context, 4 * PAGE_SIZE) * 4
         self._rows = Rows.of([], [0] * max_batch, self.width, self.device)
         self._padding = self._rows.words[:1].clone()
-        self._decode_step = DecodeStep(decoder, drafter, self._rows)
-        self.prefill_step = PrefillStep(decoder, drafter, chunk_tokens, Rows(self._padding))
+
+        def forms(size: int) -> list[DraftShape]:
+            return [form for drafter in drafters for form in drafter.forms(size) if form.nodes < context]
+
+        self._shapes = graphs.step_shapes(max_batch, forms)
+        drafted = {shape.form for shape in self._shapes if shape.form.drafts}
+        self._decode_step = DecodeStep(decoder, drafters, drafted, self._rows)
+        self._stages = cache(self._decode_step.stages)
+        self.prefill_step = PrefillStep(decoder, drafters, chunk_tokens, Rows(self._padding))
         self._batch: list[Request] = []  # whose state is in the first rows
         self._process = False  # whether any of them needs its logits processed
         self._sizes = list(range(1, max_batch + 1))
-        forms = [form for form in (drafter.forms if drafter else ()) if form.nodes < context]
-        self._shapes = graphs.step_shapes(max_batch, forms, drafter.max_tokens if drafter else 0)
-        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[Stage, torch.cuda.CUDAGraph] = {}
         if self.device.type == "cuda":
             self.warm_up()
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()
             if use_graphs:
-                steps = {shape: partial(self._decode_step.advance, shape) for shape in self._shapes}
+                steps = {stage: partial(self._decode_step.run, stage) for stage in self._every_stage()}
                 self._graphs = graphs.capture(steps, self.device)
                 self.prefill_step.capture()
 
@@ -109,47 +111,28 @@ class Runner:
             self._set_batch(requests)
         self._rows.map_new_pages(requests)
         shape = graphs.shape_of(self._size(len(requests)), form, max(request.sent for request in requests))
-        if not (self._process and form.drafts):
-            self._advance(shape)
-        if self._process:
-            self._advance(Shape(shape.size, form, process=True))
+        self._advance(shape._replace(process=self._process))
         return _sampled(
             requests, self._decode_step.outcomes(shape.size, form), self._decode_step.logits, form
         )
 
     def _advance(self, shape: Shape) -> None:
-        if self._graphs:
-            self._graphs[shape].replay()
-        else:
-            self._decode_step.advance(shape)
+        for stage in self._stages(shape):
+            if self._graphs:
+                self._graphs[stage].replay()
+            else:
+                self._decode_step.run(stage)
 
-    def costs(self) -> draft_policy.Costs:
-        """What steps cost at each size that can have drafts. This overwrites the first page."""
-        assert self._drafter is not None
-        sizes = sorted({shape.size for shape in self._shapes if shape.form.drafts})
-        shapes = sorted(s for s in self._shapes if s.size in sizes and not s.short and not s.process)
-        if self._graphs:
-            costs = self._time(shapes)
-        else:
-            token_cost = MIXTURE_COST if self.decoder.spec.routed else DENSE_COST
-            token_cost = token_cost if self.device.type == "cuda" else CPU_COST
-            costs = {s: draft_policy.estimate(s.size, s.form, token_cost, self._drafter.cost) for s in shapes}
-        return {size: {s.form: costs[s] for s in shapes if s.size == size} for size in sizes}
+    def _every_stage(self) -> list[Stage]:
+        return list(dict.fromkeys(stage for shape in self._shapes for stage in self._stages(shape)))
 
-    def _time(self, shapes: list[Shape]) -> dict[Shape, float]:
-        """On made-up sequences with different last tokens, so that they spread over any experts."""
-        for store in self.decoder.cache.stores:
-            store[:, 0].view(torch.uint8).zero_()
-        made_up = Rows(self._rows.words.clone())
-        made_up.field("token").copy_(torch.arange(len(made_up.words)) % self.decoder.spec.vocabulary)
-        made_up.field("length").fill_(min(TIMED_LENGTH, self._context - max(s.form.nodes for s in shapes)))
-        made_up.field("live").fill_(1)
-        timed = {shape: self._graphs[shape] for shape in shapes}
-        times = graphs.time_replays(timed, lambda: self._rows.words.copy_(made_up.words), self.device)
-        # Another program on the GPU can only add time, and drafts never save any.
-        return times | {
-            s: min(times[o] for o in shapes if o.size == s.size) for s in shapes if s.form == PLAIN
-        }
+    def draft_policy(self) -> DraftPolicy:
+        """With what steps cost at each size that can have drafts. This overwrites the cache's first page."""
+        sizes = {shape.size for shape in self._shapes if shape.form.drafts}
+        shapes = [s for s in self._shapes if s.size in sizes and not s.short and not s.process]
+        if self._graphs and shapes:
+            return step_costs.timed(self.decoder, self._drafters, shapes, self._rows, self._advance)
+        return step_costs.estimated(self.decoder, self._drafters, shapes)
 
     def _size(self, count: int) -> int:
         return next(size for size in self._sizes if size >= count)
@@ -172,8 +155,8 @@ class Runner:
         dtype = self.decoder.weights.embedding.dtype
         hidden = torch.zeros(max(max_batch, SCORED_ROWS), spec.hidden, dtype=dtype, device=self.device)
         with compile_ahead(self.device):
-            for shape in self._shapes:
-                self._decode_step.advance(shape, warmup=True)
+            for stage in self._every_stage():
+                self._decode_step.run(stage, warmup=True)
             self.prefill_step.warm_up()
             for size in graphs.batch_sizes(len(hidden)):
                 zeros = torch.zeros(size, dtype=torch.float32, device=self.device)

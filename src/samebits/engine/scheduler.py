@@ -46,6 +46,7 @@ class Result(NamedTuple):
     logprobs: list[float]
     top: Sequence[Top] = ()
     form: draft_policy.DraftShape = draft_policy.PLAIN
+    rescued: bool = False  # the last draft that it accepted was a runner-up
 
 
 # A step on its way. Calling it waits for its results.
@@ -95,6 +96,9 @@ class Scheduler:
         request = result.request
         if request.finish_reason is not None:
             return
+        if request.stale:
+            request.stale -= 1
+            return
         if not result.tokens:
             if any(map(math.isnan, result.logprobs)):
                 self.finish(request, "error")
@@ -112,12 +116,14 @@ class Scheduler:
         if self.policy:
             accepted = max(kept - 1, 0)
             request.sent -= result.form.drafts - accepted
-            draft_policy.record(request, result.form, accepted)
+            self.policy.record(request, result.form, accepted, result.rescued and kept == len(result.tokens))
             self.counts["drafted_tokens"] += result.form.drafts
             self.counts["accepted_tokens"] += accepted
         if reason != "error" and self.pool.commit(request, request.inputs - 1) and self.pool.windowed:
             self._slide_windows(request)
-        if reason:
+        if reason == "error" and result.form.drafts:
+            self._restart(request)
+        elif reason:
             self.finish(request, reason)
 
     def finish(self, request: Request, reason: str) -> None:
@@ -222,11 +228,25 @@ class Scheduler:
             # Results on their way may free pages, and a request can start again only from known tokens.
             if any(request.pending for request in self.running):
                 return None
-            self.waiting[self.running[-1]] = None
-            self.waiting.move_to_end(self.running[-1], last=False)
-            self._evict(self.running[-1])
-            self.counts["preemptions"] += 1
+            self._preempt(self.running[-1])
         return None
+
+    def _preempt(self, request: Request) -> None:
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+        self._evict(request)
+        self.counts["preemptions"] += 1
+
+    def _restart(self, request: Request) -> None:
+        """Go on from the known tokens, after a step with drafts gave logits that are not finite.
+
+        A value that overflows reaches the earlier queries of its chain, as zero times infinity. It may have
+        been a wrong draft's, so only a pass with no drafts can tell whether the fault is the request's own.
+        """
+        assert self.policy is not None
+        self.policy.bar(request)
+        request.stale, request.pending = request.pending, 0
+        self._preempt(request)
 
     def _grow(self, batch: list[Request], positions: int) -> bool:
         """Send each request that many positions further, if there are pages for all of them."""

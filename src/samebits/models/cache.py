@@ -27,6 +27,7 @@ class StoreSpec(NamedTuple):
     reaches: tuple[Reach, ...]  # one for each group
     page_bytes: int
     small: bool = False  # its pages cost next to nothing beside a model's
+    lookahead: int = 0  # what it keeps at a position depends on this many later tokens
 
 
 class Placement(NamedTuple):
@@ -100,7 +101,7 @@ class KVCache:
 
     def __init__(self, spec: Spec, placement: Placement, dtype: torch.dtype, device: torch.device) -> None:
         groups, shape = layer_groups(spec), _shape(spec)
-        self.placement = placement
+        self.placement, self.token_bytes = placement, page_bytes(spec, dtype) // PAGE_SIZE
         # The data is [a group's layers * sides, pages, heads, PAGE_SIZE, D]. Any scales follow, with D = 1.
         heads = (len(groups[0].layers) * _sides(shape), placement.pages, shape.heads, PAGE_SIZE)
         self.stores = [torch.empty(*heads, shape.width, dtype=dtype, device=device)]

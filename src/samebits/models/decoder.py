@@ -1,5 +1,6 @@
 """The decoder: token ids and a paged cache in, logits out. Prefill and decode run the same code."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -47,13 +48,25 @@ class Batch(NamedTuple):
         return rows + (self.seq_lens - self.q_starts[1:]).index_select(0, owners)
 
 
+class Taps(NamedTuple):
+    """Asks a pass for the hidden states that enter some layers. The layer after the last one may be named."""
+
+    layers: tuple[int, ...]
+    states: torch.Tensor  # [T, taps, hidden]
+
+    def fill(self, layer: int, hidden: torch.Tensor, scale: float) -> None:
+        for index, tapped in enumerate(self.layers):
+            if tapped == layer:
+                torch.mul(hidden, scale, out=self.states[:, index])
+
+
 def activation_bytes(spec: Spec) -> int:
     """A bound on what `forward` holds at once for each token, with an FP8 copy of a projection's input."""
     sublayers = (sublayer for layer in spec.layers for sublayer in layer)
     return 4 * spec.hidden + max(sublayer.activation_bytes(spec.hidden) for sublayer in sublayers)
 
 
-class _Step(Context):
+class Step(Context):
     """One batch on a decoder's paged cache."""
 
     def __init__(self, decoder: "Decoder", batch: Batch, tokens: int) -> None:
@@ -89,7 +102,7 @@ class Decoder:
     """A model's weights and its cache, for sequences of up to `context` tokens."""
 
     def __init__(self, spec: Spec, weights: Weights, cache: KVCache, context: int) -> None:
-        self.spec, self.weights, self.cache = spec, weights, cache
+        self.spec, self.weights, self.cache, self.context = spec, weights, cache, context
         self.device = weights.embedding.device
         self.needs_positions = any(layer.mixer.needs_positions for layer in spec.layers)
         ropes = {layer.mixer.rope for layer in spec.layers}
@@ -105,15 +118,27 @@ class Decoder:
             for index, ((mixer, _), layer) in enumerate(zip(spec.layers, weights.layers, strict=True))
         ]
 
-    def forward(self, tokens: torch.Tensor, batch: Batch, warmup: bool = False) -> torch.Tensor:
+    def with_weights(self, weights: Weights) -> "Decoder":
+        """A decoder on the same cache, with other matrices and the same norms."""
+        other = copy.copy(self)
+        other.weights = weights
+        return other
+
+    def forward(
+        self, tokens: torch.Tensor, batch: Batch, warmup: bool = False, taps: Taps | None = None
+    ) -> torch.Tensor:
         """The hidden states [T, hidden] of tokens [T], whose keys and values go into the cache.
 
         A `warmup` pass runs only one layer of each kind, which is enough to compile every kernel.
         """
-        spec, weights, step = self.spec, self.weights, _Step(self, batch, len(tokens))
+        spec, weights, step = self.spec, self.weights, Step(self, batch, len(tokens))
         hidden = embed(spec, weights.embedding, tokens)
         for index in self.distinct_layers() if warmup else range(len(spec.layers)):
+            if taps:
+                taps.fill(index, hidden, spec.residual_scale)
             hidden = block(spec.layers[index], weights.layers[index], hidden, step, index)
+        if taps:
+            taps.fill(len(spec.layers), hidden, spec.residual_scale)
         return hidden
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:

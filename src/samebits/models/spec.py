@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
-from samebits.formats import PackedWeight, Weight
+from samebits.formats import PackedWeight, Weight, stored_bytes
 from samebits.operands import Norm, Rope, Scale
 
 if TYPE_CHECKING:
@@ -125,3 +125,9 @@ class Weights:
     layers: tuple[Layer, ...]
     norm: Norm
     head: Projection
+
+    @property
+    def step_bytes(self) -> int:
+        """What every step reads, which is all matrices but the embedding and the experts'."""
+        projections = (self.head, *(p for layer in self.layers for p in layer.projections))
+        return sum(stored_bytes(projection.weight) for projection in projections)

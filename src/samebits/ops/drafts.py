@@ -21,39 +21,28 @@ class Drafts(NamedTuple):
     tokens: torch.Tensor
     mask: torch.Tensor | None = None  # of each node and its ancestors, unless the nodes are a chain
 
-    @classmethod
-    def blank(cls, sequences: int, nodes: int, tree: bool, device: torch.device) -> "Drafts":
-        """Valid even if nothing fills them, as nothing does while kernels compile ahead."""
-        tokens = torch.zeros(sequences, nodes, dtype=torch.int32, device=device)
-        return cls(tokens, tokens + 1 if tree else None)
-
-
-class Memory(NamedTuple):
-    """What a lookup drafts from."""
-
-    history: torch.Tensor
-    candidates: torch.Tensor
-
 
 def propose(
-    memory: Memory, page_table: torch.Tensor, last: torch.Tensor, lengths: torch.Tensor, out: Drafts
-) -> Drafts:
-    """The likeliest chain or tree from each sequence's `last` token, which follows `lengths` others."""
-    drafts = Drafts(*(x if x is None else x[: len(last)] for x in out))  # type: ignore[arg-type]
-    _run(ProposeArgs(*memory, page_table, last, lengths, *drafts), drafts.tokens.shape[1])
-    return drafts
+    history: torch.Tensor,
+    page_table: torch.Tensor,
+    last: torch.Tensor,
+    lengths: torch.Tensor,
+    out: torch.Tensor,
+    vocabulary: int,
+) -> None:
+    """Fill `out` [S, nodes] with a chain from each `last` token, which follows `lengths` others."""
+    _run(ProposeArgs(history, page_table, last, lengths, out), out.shape[1], vocabulary)
 
 
 def learn(
-    memory: Memory,
+    history: torch.Tensor,
     page_table: torch.Tensor,
     seq_lens: torch.Tensor,
     tokens: torch.Tensor,
     paths: torch.Tensor | None,
-    logits: torch.Tensor | None,
 ) -> None:
-    """Add each path's tokens to the history, and take the candidates of all tokens [T] from logits [T, V]."""
-    _run(LearnArgs(*memory, page_table, seq_lens, tokens, paths, logits), len(tokens) // len(seq_lens))
+    """Add the tokens on each sequence's path to its history."""
+    _run(LearnArgs(history, page_table, seq_lens, tokens, paths), len(tokens) // len(seq_lens))
 
 
 def branch(drafts: Drafts, lengths: torch.Tensor, keys: torch.Tensor) -> None:
@@ -86,16 +75,12 @@ class _Kernel(NamedTuple):
     warps: int
 
 
-def _lookup(m: ProposeArgs | LearnArgs, pdl: bool) -> LookupConfig:
-    return LookupConfig(m.history.shape[1], m.candidates.shape[0], pdl)
-
-
-def _propose(m: ProposeArgs, pdl: bool) -> _Kernel:
-    return _Kernel(propose_kernel, m.last.shape, _lookup(m, pdl), 4)
+def _propose(m: ProposeArgs, pdl: bool, vocabulary: int) -> _Kernel:
+    return _Kernel(propose_kernel, m.last.shape, LookupConfig(m.history.shape[1], pdl, vocabulary), 4)
 
 
 def _learn(m: LearnArgs, pdl: bool) -> _Kernel:
-    return _Kernel(learn_kernel, m.tokens.shape, _lookup(m, pdl), 1 if m.logits is None else 16)
+    return _Kernel(learn_kernel, m.seq_lens.shape, LookupConfig(m.history.shape[1], pdl), 1)
 
 
 def _branch(m: BranchArgs, pdl: bool) -> _Kernel:
@@ -114,7 +99,7 @@ def _move(m: MoveArgs, pdl: bool) -> _Kernel:
 
 
 # By the type of an op's arguments: what runs it on the CPU, and what plans it for a GPU.
-_BACK_ENDS: dict[type, tuple[Callable[[Any], None], Callable[[Any, bool], _Kernel]]] = {
+_BACK_ENDS: dict[type, tuple[Callable[..., None], Callable[..., _Kernel]]] = {
     ProposeArgs: (cpu.propose, _propose),
     LearnArgs: (cpu.learn, _learn),
     BranchArgs: (cpu.branch, _branch),
@@ -123,16 +108,16 @@ _BACK_ENDS: dict[type, tuple[Callable[[Any], None], Callable[[Any, bool], _Kerne
 }
 
 
-def _run(args: Any, nodes: int) -> None:
+def _run(args: Any, nodes: int, *sizes: int) -> None:
     kind: Any = type(args)
-    _plan(kind, describe(args), nodes)(args)
+    _plan(kind, describe(args), nodes, *sizes)(args)
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(kind: Any, key: tuple[Any, ...], nodes: int) -> Callable[[Any], None]:
+def _plan(kind: Any, key: tuple[Any, ...], nodes: int, *sizes: int) -> Callable[[Any], None]:
     m, (on_cpu, plan_kernel) = kind(*restore(key)), _BACK_ENDS[kind]
     device = m[0].device
     if (target := launch.target_of(device)) is None:
-        return on_cpu
-    function, grid, config, warps = plan_kernel(m, target.overlaps("safe"))
+        return lambda args: on_cpu(args, *sizes)
+    function, grid, config, warps = plan_kernel(m, target.overlaps("safe"), *sizes)
     return Launch(function, grid, (strides_of(m), nodes, config), device, target, warps=warps)

@@ -22,7 +22,7 @@ from samebits.ops.bridge import Bridge, Results, describe_example
 from samebits.ops.checks import Meta, describe, need_choice, need_pair, need_tensor, restore, strides_of
 from samebits.ops.dispatch import Op
 from samebits.ops.gradients.logprobs import record_logprobs
-from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, allocate, cdiv
+from samebits.ops.launch import PDL_MODES, PLANS_KEPT, Launch, Target, allocate, cdiv
 from samebits.settings import SETTINGS, check_setting
 
 MAX_VOCABULARY = 1 << 20
@@ -83,8 +83,21 @@ def _as_tensor(name: str, value: Any, logits: Any) -> Any:
     return torch.full(logits.shape[:1], value, dtype=_DTYPES[SETTINGS[name].kind][0], device=logits.device)
 
 
+def sample_with_scratch(args: SampleArgs, pdl: str) -> torch.Tensor | None:
+    """Sample into `args`' own outputs. On a GPU, returns the planes that the kernels have filled."""
+    return _run_with_scratch(args[:-1], pdl)[2]
+
+
+def sample_config(vocabulary: int, target: Target, pdl: str) -> SampleConfig:
+    return SampleConfig(vocabulary, cdiv(vocabulary, BLOCK.value), target.overlaps(pdl))
+
+
 def _run(args: tuple[Any, ...], pdl: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return tokens and log-probabilities. `args` are a `SampleArgs` with no scratch, as a bare tuple.
+    return _run_with_scratch(args, pdl)[:2]
+
+
+def _run_with_scratch(args: tuple[Any, ...], pdl: str) -> tuple[torch.Tensor, torch.Tensor, Any]:
+    """Return tokens, log-probabilities and scratch. `args` are a `SampleArgs` without that, as a bare tuple.
 
     A setting may still be a number here.
     """
@@ -96,8 +109,9 @@ def _run(args: tuple[Any, ...], pdl: str) -> tuple[torch.Tensor, torch.Tensor]:
     plan = _plan(describe((logits, *settings, given, tokens, scores)), pdl)
     tokens = allocate(plan.tokens) if tokens is None else tokens
     scores = allocate(plan.scores) if scores is None else scores
-    if plan.blocks is not None:
-        pointers = (logits, *settings, given, tokens, scores, allocate(plan.blocks))
+    blocks = None if plan.blocks is None else allocate(plan.blocks)
+    if blocks is not None:
+        pointers = (logits, *settings, given, tokens, scores, blocks)
         for step in plan.launches:
             step(pointers)
     elif len(logits):
@@ -110,7 +124,7 @@ def _run(args: tuple[Any, ...], pdl: str) -> tuple[torch.Tensor, torch.Tensor]:
             given = tokens.copy_(cpu_sample.pick(logits, **named))
             temperature = None if temperature is None or tempered is None else temperature * tempered
         scores.copy_(cpu_sample.logprobs(logits, given, temperature))
-    return tokens, scores
+    return tokens, scores, blocks
 
 
 def _results(args: tuple[Any, ...], pdl: str) -> Results:
@@ -156,8 +170,8 @@ def _plan(key: tuple[Any, ...], pdl: str) -> _Plan:
     if target is None or not rows:
         return _Plan(tokens, scores)
 
-    blocks = cdiv(vocabulary, BLOCK.value)
-    config = SampleConfig(vocabulary, blocks, target.overlaps(pdl))
+    config = sample_config(vocabulary, target, pdl)
+    blocks = config.blocks
     constants = (strides_of(m._replace(tokens=tokens, logprobs=scores)), config)
     launches = (
         Launch(survey_kernel, (rows * cdiv(blocks, SURVEY_BLOCKS.value),), constants, device, target),

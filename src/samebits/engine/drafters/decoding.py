@@ -1,0 +1,97 @@
+"""Drafters that decode as the model does: its own 4-bit copy, and a smaller model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from samebits.engine.draft_policy import CHEAP_TOKENS, COPY, MAX_TOKENS, MODEL, DraftShape
+from samebits.engine.drafters.base import Drafter, Process, chains
+from samebits.engine.drafters.chain import Chain
+from samebits.engine.rows import Rows
+from samebits.models.cache import KVCache, Placement
+from samebits.models.decoder import Batch, Decoder
+from samebits.models.spec import Spec, Weights
+
+# From this many sequences, a runner-up costs about as much to check as it gains.
+CROWD = 8
+
+
+class Stepwise(Drafter):
+    """A drafter that makes one pass for each draft of a chain."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.chain = Chain(device)
+
+    def passes(self, form: DraftShape) -> int:
+        return form.depth
+
+    def begin(self, rows: Rows) -> None:
+        self.chain.begin(rows)
+
+    def draft(self, rows: Rows, form: DraftShape, out: torch.Tensor, warmup: bool) -> None:
+        self.chain.collect(rows, form, out)
+
+
+class SelfDrafter(Stepwise):
+    """It reads the model's own cache, and writes only the slots that the check then overwrites."""
+
+    source, cache_share = COPY, 1.0
+
+    def __init__(self, model: Decoder, copy: Weights) -> None:
+        super().__init__(model.device)
+        self._decoder = model.with_weights(copy)
+        self.weight_share = copy.step_bytes / model.weights.step_bytes
+
+    def forms(self, size: int) -> list[DraftShape]:
+        trees = [DraftShape(2 * depth, True, COPY) for depth in (1, 3, 5)]
+        trees = [tree for tree in trees if size <= CROWD and size * tree.nodes <= CHEAP_TOKENS]
+        return trees + (chains(COPY, (1, 2, 3), size, MAX_TOKENS) if size >= CROWD else [])
+
+    def extend(self, rows: Rows, process: Process, warmup: bool) -> None:
+        ends = self.chain.ends(rows)
+        hidden = self._decoder.forward(ends.field("token"), self.chain.batch(rows), warmup)
+        self.chain.extend(rows, process(ends, self._decoder.logits(hidden)))
+
+
+class DraftModel(Stepwise):
+    """A smaller model with a cache of its own. Either model may pad its vocabulary more than the other."""
+
+    source = MODEL
+
+    def __init__(self, spec: Spec, weights: Weights, model: Decoder, placement: Placement) -> None:
+        super().__init__(model.device)
+        cache = KVCache(spec, placement, weights.embedding.dtype, model.device)
+        self._decoder, self._vocabulary = Decoder(spec, weights, cache, model.context), model.spec.vocabulary
+        self._stream = torch.cuda.Stream(model.device) if weights.embedding.is_cuda else None
+        # A plain step runs both models.
+        self.weight_share = weights.step_bytes / (weights.step_bytes + model.weights.step_bytes)
+        self.cache_share = cache.token_bytes / (cache.token_bytes + model.cache.token_bytes)
+
+    def forms(self, size: int) -> list[DraftShape]:
+        return chains(MODEL, (1, 3, 7), size)
+
+    def extend(self, rows: Rows, process: Process, warmup: bool) -> None:
+        hidden = self._forward(self.chain.ends(rows).field("token"), self.chain.batch(rows), warmup)
+        self.chain.extend(rows, self._decoder.logits(hidden)[:, : self._vocabulary])
+
+    @contextmanager
+    def prefilling(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> Iterator[None]:
+        self._forward(tokens, batch, warmup)
+        yield
+
+    @contextmanager
+    def decoding(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> Iterator[None]:
+        """A small model leaves most of a GPU idle, so it reads on a stream of its own."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(tokens.device))
+        with self._stream or nullcontext():
+            self._forward(tokens, batch, warmup)
+        yield
+        if self._stream:
+            torch.cuda.current_stream(tokens.device).wait_stream(self._stream)
+
+    def _forward(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> torch.Tensor:
+        if (known := self._decoder.spec.vocabulary) < self._vocabulary:
+            tokens = tokens.clamp(max=known - 1)
+        return self._decoder.forward(tokens, batch, warmup)
