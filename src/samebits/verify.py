@@ -9,15 +9,19 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from samebits.engine.draft_policy import COPY, LOOKUP, MODEL
+from samebits.engine.drafters.lookup import Lookup
+from samebits.engine.drafters.plan import Drafting
 from samebits.engine.request import Completion
 from samebits.formats import pack
-from samebits.llm import LLM, Model
+from samebits.llm import LLM
 from samebits.models.cache import PAGE_SIZE
 from samebits.numerics import fingerprint
 from samebits.ops.experts.op import experts
 from samebits.ops.launch import pick_device
 from samebits.ops.linear.op import linear
 from samebits.sampling_params import SamplingParams
+from samebits.speculation import Speculate, choose_drafting
 
 # The first requests have prompts of these lengths, and each grows into a further page.
 SHORT = (1, PAGE_SIZE - 1, PAGE_SIZE + 1)
@@ -120,6 +124,15 @@ def _compare_packed(shapes: Collection[torch.Size], device: torch.device) -> Out
     return Outcome("pass", f"{len(shapes)} shapes, {PACKED_ROWS[0]} to {PACKED_ROWS[-1]} rows")
 
 
+def _drafters(speculate: Speculate, model: Any, pack: bool) -> dict[str, Speculate]:
+    """Each source of drafts that `speculate` gives this model, and the value that asks for it alone."""
+    drafting = choose_drafting(speculate, model, pack, lambda draft: None) or Drafting()
+    found: dict[str, Speculate] = {COPY: COPY} if drafting.copy else {}
+    if drafting.start:
+        found |= {LOOKUP: LOOKUP} if drafting.start is Lookup else {MODEL: speculate}
+    return found
+
+
 class Verifier:
     """Takes the arguments of `LLM`. Each check is against plain decoding of a crowd of `requests`."""
 
@@ -145,14 +158,8 @@ class Verifier:
         self._checkpoint: Any = self._load(pack=pack)
         self.revision = self._checkpoint.state.revision
         self._packed_shapes = {matrix.shape for matrix in packed_matrices(self._checkpoint.weights)}
-        self._device, self._draft = chosen, None
-        if speculate and speculate != "auto":
-            self._draft = checkpoint.load(speculate, chosen, pack=pack)
-        self._speculates, self._prefix_cache, self._on_gpu = (
-            bool(speculate),
-            prefix_cache,
-            chosen.type == "cuda",
-        )
+        self._device, self._prefix_cache, self._on_gpu = chosen, prefix_cache, chosen.type == "cuda"
+        self._drafters = _drafters(speculate, self._checkpoint, pack)
         usual, longest = (200, 1100) if self._on_gpu else (12, 100)
         count = requests or usual
         self._plain = {"speculate": False, "prefix_cache": False, "max_batch": min(count, 256), **options}
@@ -177,8 +184,9 @@ class Verifier:
             "Prefix cache": self._from_prefixes,
             "Preemption": self._preempted,
             "Without CUDA graphs": self._eager,
-            "Speculation: auto": self._drafted_by_lookup,
-            "Speculation: draft model": self._drafted_by_model,
+            "Speculation: lookup": partial(self._drafted, LOOKUP),
+            "Speculation: self": partial(self._drafted, COPY),
+            "Speculation: given drafter": partial(self._drafted, MODEL),
             "Packed weights: ops": self._packed_products,
             "Packed weights: model": self._unpacked,
         }
@@ -297,15 +305,14 @@ class Verifier:
         got = self._singly(llm) + llm.generate(self._prompts, self._params)
         return compare(got, self._want[:PROBES] + self._want)
 
-    def _drafted_by_lookup(self) -> Outcome:
-        return self._drafted("lookup") if self._speculates else Outcome("skip", "it is turned off")
-
-    def _drafted_by_model(self) -> Outcome:
-        return self._drafted(self._draft) if self._draft else Outcome("skip", "no draft model was given")
-
-    def _drafted(self, speculate: Model) -> Outcome:
+    def _drafted(self, source: str) -> Outcome:
         """Singly too, because a full batch gets no drafts."""
-        want, llm = self._want, self._engine(speculate=speculate)
+        if source not in self._drafters:
+            return Outcome("skip", "speculate does not use it here")
+        try:
+            want, llm = self._want, self._engine(speculate=self._drafters[source])
+        except torch.OutOfMemoryError:
+            return Outcome("skip", "it does not fit beside the model")
         scheduler = llm.engine.scheduler
         assert scheduler.policy is not None
         # Drafts are checked even if they are too slow to pay.

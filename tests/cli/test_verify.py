@@ -26,7 +26,15 @@ def test_verify_passes(samebits, folder, device):
     results = verdicts(printed.out)
     assert results.pop("Without CUDA graphs") == ("pass" if device.type == "cuda" else "skip")
     assert results.pop("Packed weights: ops") == results.pop("Packed weights: model") == "skip"
+    assert results.pop("Speculation: lookup") == results.pop("Speculation: self") == "skip"
     assert status == 0 and len(results) >= 10 and set(results.values()) == {"pass"}, printed.out
+
+
+@pytest.mark.parametrize(("speculate", "used"), [("auto", "lookup"), ("self", "self")])
+def test_verify_checks_the_drafters_at_hand(folder, speculate, used):
+    checks = Verifier(folder, "cpu", speculate=speculate, requests=4).checks()
+    results = {name: check().result for name, check in checks.items() if name.startswith("Speculation")}
+    assert results.pop(f"Speculation: {used}") == "pass" and list(results.values()) == ["skip"] * 2
 
 
 def test_verify_fails_on_one_changed_bit(tiny, monkeypatch):

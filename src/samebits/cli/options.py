@@ -32,11 +32,13 @@ class EngineOptions:
     dtype: Annotated[Literal["bfloat16", "float16"] | None, _engine("By default the checkpoint's.")] = None
     kv_dtype: Annotated[Literal["fp8", "int8"] | None, _engine("Store the cache in 8 bits.")] = None
     quantize: Quantize = None
-    speculate: Annotated[str | None, _engine("off, auto, or a draft model's Hub id or folder.")] = None
+    speculate: Annotated[
+        str | None, _engine("auto (the default), self, lookup, off, or a drafter's Hub id or folder.")
+    ] = None
     max_batch: Annotated[int | None, _engine("Samples that run at once. By default up to 256.")] = None
     cache_tokens: Annotated[int | None, _engine("The cache's size. By default from free memory.")] = None
     prefix_cache: Annotated[bool, _engine("Reuse the cache of prompts that start alike.")] = True
-    graphs: Annotated[bool, _engine("Run each decode step as one CUDA graph.")] = True
+    graphs: Annotated[bool, _engine("Run decode steps as CUDA graphs.")] = True
     pack: Pack = True
     date: Annotated[
         str | None, _engine("What chat templates are told: today or YYYY-MM-DD. By default a fixed day.")
