@@ -8,20 +8,20 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, DynamicCache
 
 import samebits as sb
-from samebits.checkpoint import load
+from samebits.checkpoint import load, update
 from samebits.integrations.transformers import patch
 from tests.support.asserts import assert_as_accurate, assert_near, assert_same_bits
-from tests.support.checkpoints import TINY, our_logits, tiny_model
+from tests.support.checkpoints import FAMILIES, TINY, our_logits, tiny_model, tiny_multimodal
 from tests.support.moe_checkpoints import EXPERTS, MIXTURES, Rerouted
 from tests.support.prompts import MODEL
 
 pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("ignore:gpt_oss interleaves")]
 
 OPTIONS = {
+    **{family: {} for family in FAMILIES},
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 8},
     "qwen2": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
-    "qwen3": {},
     **MIXTURES,
 }
 # Past a block of keys on either back end, about to cross into the next one, and shorter than a window.
@@ -80,7 +80,7 @@ def assert_equals_the_engine(model, checkpoint, lengths):
         assert_same_bits(decoded[row].cpu(), want[-STEPS - 1 : -1], f"decode, row {row}")
     for side in ("left", "right"):
         tokens, mask = padded(device, side, sequences)
-        logits = model(tokens, mask).logits
+        logits = model(tokens, attention_mask=mask).logits
         for row, want in enumerate(wanted):
             assert_same_bits(logits[row, mask[row].bool()].cpu(), want, f"{side} padding, row {row}")
     return sequences
@@ -131,6 +131,26 @@ def test_real_weights_give_the_engines_logits(device, name):
     assert_scores_equal(model, checkpoint, assert_equals_the_engine(model, checkpoint, (9, 4, 1))[:1])
 
 
+@pytest.mark.parametrize("family", ["gemma3_text", "ministral3"])
+def test_the_text_of_a_multimodal_model_equals_the_engines_and_updates_it(tmp_path, family):
+    model = tiny_multimodal(family, eos_token_id=None, pad_token_id=0)
+    model.save_pretrained(tmp_path)
+    checkpoint = load(tmp_path, model.device)
+    for parameter in patch(model).parameters():
+        parameter.copy_(parameter.flip(-1))
+    update(checkpoint, model.state_dict())
+    assert_equals_the_engine(model, checkpoint, (40, 9, 5))
+    with pytest.raises(ValueError, match="pixel_values is given"):
+        model(PROMPTS[2][None], pixel_values=torch.ones(1, 3, 28, 28))
+
+
+def test_longrope_is_refused_where_it_would_switch_its_factors():
+    model = patched("phi3", torch.device("cpu"))
+    assert logits_of(model, PROMPTS[0].repeat(2)[:256]).isfinite().all()
+    with pytest.raises(ValueError, match="longer than 256 tokens"):
+        logits_of(model, PROMPTS[0].repeat(2)[:257])
+
+
 @every_family
 def test_as_accurate_as_transformers(device, family):
     model, routes = patched(family, device), []
@@ -144,7 +164,7 @@ def test_as_accurate_as_transformers(device, family):
         hook.remove()
 
     def theirs(dtype):
-        peer = plain(family).to(dtype)
+        peer = plain(family).float() if dtype == torch.float32 else plain(family)
         peer.set_experts_implementation("eager")
         with Rerouted(routes, EXPERTS) as rerouted:
             return logits_of(peer, PROMPTS[0]), rerouted.agreed

@@ -42,6 +42,10 @@ def wrap(model):
     last_mlp(model).forward = lambda x: x
 
 
+def drop_out(model):
+    model.train().model.layers[0].self_attn.attention_dropout = 0.1
+
+
 def hook(model):
     last_mlp(model).up_proj.register_forward_hook(lambda *_: None)
 
@@ -49,8 +53,8 @@ def hook(model):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda model: model.train(), "training mode"),
-        (lambda model: model.float(), "embed_tokens.weight is torch.float32"),
+        (drop_out, r"self_attn has dropout .*attention_dropout is 0.1"),
+        (lambda model: model.double(), "embed_tokens.weight is torch.float64"),
         (lambda model: last_mlp(model).half(), "layers.1.mlp.gate_proj.weight is torch.float16"),
         (lambda model: last_mlp(model).to(torch.float8_e4m3fn), "gate_proj.weight is torch.float8_e4m3fn"),
         (lambda model: last_mlp(model).to("meta"), "gate_proj.weight is on meta"),
@@ -131,7 +135,7 @@ def test_the_copy_of_interleaved_experts_is_announced():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda model: last_mlp(model).train(), "mlp is in training mode"),
+        (drop_out, "self_attn has dropout"),
         (lambda model: model.float(), "embedding is torch.float32"),
         (lambda model: model.set_attn_implementation("sdpa"), "attention implementation was changed"),
         (adapt, "down_proj, of type Adapted, was added after patch"),
@@ -156,8 +160,11 @@ def test_a_change_after_patching_is_refused_at_the_next_call(change, message):
         ({"attention_mask": {"full_attention": None}}, "attention_mask is a dict"),
         ({"attention_mask": torch.tensor([[1, 0, 1, 1]])}, "hole in row 0"),
         ({"attention_mask": torch.ones(1, 3)}, r"it must be \[1, 4\]"),
-        ({"position_ids": torch.tensor([[0, 1, 0, 1]])}, "position_ids packs several sequences"),
-        ({"cu_seq_lens_q": torch.tensor([0, 2, 4])}, "cu_seq_lens_q packs several sequences"),
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 5])}, "must rise from 0 to 4"),
+        (
+            {"cu_seq_lens_q": torch.tensor([0, 4]), "attention_mask": torch.ones(1, 4)},
+            "takes no attention_mask",
+        ),
     ],
 )
 @torch.no_grad()
@@ -190,18 +197,6 @@ def test_autocast_is_not_refused_and_changes_no_bit():
 def test_generating_after_right_padding_is_refused():
     with pytest.raises(ValueError, match="pad on the left"):
         patch(tiny_model()).generate(PROMPT, attention_mask=torch.tensor([[1, 1, 1, 0]]), max_new_tokens=2)
-
-
-def test_a_call_that_needs_gradients_is_refused():
-    model = patch(tiny_model())
-    with pytest.raises(RuntimeError, match=r"embed_tokens\.weight needs a gradient"):
-        model(PROMPT)
-    assert not model.requires_grad_(False)(PROMPT).logits.requires_grad
-    states = torch.ones(1, 4, 128, dtype=torch.bfloat16, requires_grad=True)
-    with pytest.raises(RuntimeError, match="inputs_embeds needs a gradient"):
-        model(inputs_embeds=states)
-    with pytest.raises(RuntimeError, match="input of a linear layer needs a gradient"):
-        model.lm_head(states)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from samebits.checkpoint.assembly import Assembly
 from samebits.checkpoint.config import read_names
 from samebits.checkpoint.files import Files
 from samebits.checkpoint.generation import read_sampling_defaults
-from samebits.checkpoint.live_tensors import ReadOnDemand, live_tensors, pretrained_in
+from samebits.checkpoint.live_tensors import ReadOnDemand, as_stored, live_tensors, pretrained_in
 from samebits.checkpoint.loader import Checkpoint, Recipe, _checked_dtype, _half, check_leftovers
 from samebits.checkpoint.packing import pack_layer, pack_weights
 from samebits.checkpoint.projections import Reader
@@ -35,7 +35,8 @@ def from_model(
     dtype, inner = _checked_dtype(dtype, quantize), pretrained_in(model)
     if inner.get_output_embeddings() is None:
         raise TypeError(f"model is a {type(inner).__name__}, which has no lm_head; it must be a causal LM")
-    names, given = read_names(inner.config.to_dict() | {"architectures": None}), live_tensors(model)
+    names = read_names(inner.config.to_dict() | {"architectures": None})
+    given = as_stored(names, live_tensors(model))
     # Parameters that are equal now but not shared may drift apart in training.
     tied = f"{names.head_module}.weight" not in given
     names = dataclasses.replace(names, spec=dataclasses.replace(names.spec, tied=tied))

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from samebits.checkpoint.lora import Adapted
+from samebits.checkpoint.names import Names
 from samebits.checkpoint.wrappers import is_sharded, unwrap
 
 
@@ -33,6 +34,14 @@ class LiveTensor(NamedTuple):
 
 
 Given = Mapping[str, torch.Tensor | LiveTensor]
+
+
+def as_stored(names: Names, given: Given) -> Given:
+    """In memory, a multimodal model has other names for the tensors of its text model."""
+    renamed = {names.nesting.as_stored(name): tensor for name, tensor in given.items()}
+    if len(renamed) < len(given):
+        raise ValueError("a tensor is given twice, by its name in memory and by its name in a checkpoint")
+    return renamed
 
 
 class ReadOnDemand(Mapping[str, torch.Tensor]):
@@ -68,8 +77,12 @@ def pretrained_in(model: nn.Module) -> Any:
 
 
 def live_tensors(model: nn.Module) -> dict[str, LiveTensor]:
-    """A parameter that is tied to an earlier one is left out."""
-    sharded, seen = any(map(is_sharded, model.modules())), set()
+    return tensors_of(pretrained_in(model))
+
+
+def tensors_of(root: nn.Module) -> dict[str, LiveTensor]:
+    """By their paths from `root`, less any wrappers. One that is tied to an earlier one is left out."""
+    seen = set()
 
     def walk(prefix: str, wrapped: nn.Module) -> Iterator[tuple[str, LiveTensor]]:
         module, adapters, _ = unwrap(wrapped)
@@ -77,11 +90,14 @@ def live_tensors(model: nn.Module) -> dict[str, LiveTensor]:
             adapted = Adapted(parameter, adapters.get(name, ()))
             if (key := tuple(map(id, adapted.tensors()))) not in seen:
                 seen.add(key)
-                yield prefix + name, LiveTensor(adapted, sharded or hasattr(parameter, "full_tensor"))
+                yield (
+                    prefix + name,
+                    LiveTensor(adapted, is_sharded(module) or hasattr(parameter, "full_tensor")),
+                )
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set:
                 yield prefix + name, LiveTensor(Adapted(buffer))
         for name, child in module.named_children():
             yield from walk(f"{prefix}{name}.", child)
 
-    return dict(walk("", pretrained_in(model)))
+    return dict(walk("", root))

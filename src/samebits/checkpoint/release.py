@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from samebits.checkpoint.assembly import Assembly
-from samebits.checkpoint.live_tensors import Given, ReadOnDemand
+from samebits.checkpoint.live_tensors import Given, ReadOnDemand, as_stored
 from samebits.checkpoint.loader import Checkpoint, check_leftovers
 from samebits.checkpoint.packing import pack_layer, pack_weights
 from samebits.checkpoint.projections import Reader
@@ -31,7 +31,7 @@ def release(checkpoint: Checkpoint) -> None:
 def restore(checkpoint: Checkpoint, given: Given, pack: bool) -> None:
     """Undo `release` with new values. If any tensor is missing or wrong, the weights stay released."""
     (names, schemes, quantize), like = checkpoint.recipe, checkpoint.weights.embedding
-    tensors = _EveryTensor(ReadOnDemand(given, like.device, like.dtype), {})
+    tensors = _EveryTensor(ReadOnDemand(as_stored(names, given), like.device, like.dtype), {})
     assembly = Assembly(names, schemes, Reader(tensors, like.device, like.dtype, quantize))
     weights = assembly.weights(pack_layer) if pack else assembly.weights()
     check_leftovers(names, tensors)

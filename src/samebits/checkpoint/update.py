@@ -10,7 +10,7 @@ import torch
 
 from samebits.checkpoint.assembly import Assembly, embedding_module
 from samebits.checkpoint.kept import KeptTensors, with_layout
-from samebits.checkpoint.live_tensors import Given, LiveTensor, ReadOnDemand, live_tensors
+from samebits.checkpoint.live_tensors import Given, LiveTensor, ReadOnDemand, as_stored, live_tensors
 from samebits.checkpoint.loader import Checkpoint, check_leftovers
 from samebits.checkpoint.lora import Adapted
 from samebits.checkpoint.names import (
@@ -43,8 +43,9 @@ class _Part(NamedTuple):
 
 def update(checkpoint: Checkpoint, named: Named) -> None:
     """Replace some or all of the weights. If any name, shape or dtype is wrong, none is changed."""
-    weights, state, given = checkpoint.weights, checkpoint.state, by_name(named)
+    weights, state = checkpoint.weights, checkpoint.state
     names, schemes, quantize = checkpoint.recipe
+    given = as_stored(names, by_name(named))
     device, dtype = weights.embedding.device, weights.embedding.dtype
     layers = [
         (with_layout(source, loaded, given), loaded) for source, loaded in _layer_weights(names, weights)

@@ -21,16 +21,28 @@ class Unwrapped(NamedTuple):
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """`fully_shard` gives a module a class of its own, which derives from the module's."""
-    return type(module).__name__.startswith("FSDP")
+    """Whether FSDP was applied to it, or to a module that holds it. transformers reads the same mark."""
+    return "_is_fsdp_managed_module" in vars(module)
 
 
 def class_of(module: nn.Module) -> type:
+    """`fully_shard` gives a module a class of its own, which derives from this one."""
     return next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
 def is_lora(module: nn.Module) -> bool:
     return _class_path(module) in (_LORA, _LORA_ON_PARAMETER)
+
+
+def is_checkpointing(module: nn.Module) -> bool:
+    return _class_path(module).startswith(_CHECKPOINTING)
+
+
+def copies_in(wrapper: Any) -> list[nn.Module]:
+    """The modules among which a wrapper switches, if it is that of PEFT's `modules_to_save`."""
+    if _class_path(wrapper) != _TRAINED_COPY:
+        return []
+    return [wrapper.original_module, *wrapper.modules_to_save.values()]
 
 
 def _class_path(module: nn.Module) -> str:
@@ -43,7 +55,7 @@ def unwrap(module: Any) -> Unwrapped:
     wrappers: tuple[Any, ...] = ()
     while True:
         path = _class_path(module)
-        if path.startswith(_CHECKPOINTING):
+        if is_checkpointing(module):
             inner = module._checkpoint_wrapped_module
         elif path == _TRAINED_COPY:
             active = [name for name in module.active_adapters if name in module.modules_to_save]

@@ -5,20 +5,22 @@ from typing import Any
 
 import torch
 
+from samebits.cpu.spans import Masking
 from samebits.integrations.transformers.masks import Layout
+from samebits.integrations.transformers.packing import Packing
+from samebits.integrations.transformers.rope import differentiable_rotate, rotate, token_table
+from samebits.integrations.transformers.stacking import Stacked
 from samebits.models.layers.context import Context
-from samebits.models.spec import MixerSpec, RopeSpec
-from samebits.ops.attention.append import append_kv
+from samebits.models.spec import MixerSpec, Projection, RopeSpec
 from samebits.ops.attention.op import attention
-
-
-@functools.cache
-def _frequencies_on(device: torch.device, rope: RopeSpec) -> torch.Tensor:
-    return torch.tensor(rope.frequencies, dtype=torch.float32, device=device)
+from samebits.ops.gradients.attention import PackedAttention
+from samebits.ops.gradients.heads import ProjectHeads
+from samebits.ops.gradients.linear import differentiable_linear
+from samebits.ops.linear.op import linear
 
 
 class ForwardPass(Context):
-    """A padded batch of B rows and Q tokens each, which the block sees as B x Q tokens.
+    """A padded or packed batch of B rows and Q tokens each, which the block sees as B x Q tokens.
 
     Nothing is updated in place, since transformers hands the layers' inputs and outputs to the caller.
     """
@@ -29,12 +31,21 @@ class ForwardPass(Context):
     layout: Layout
     cache: Any
     position_ids: torch.Tensor  # [B, Q]
-    # The residual stream [B, Q, hidden] after the last layer that ran.
-    hidden: torch.Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, packing: Packing | None, differentiable: bool, copies_weights: bool) -> None:
+        """With a `packing`, the layers' `layout` is not used."""
         super().__init__()
+        self.packing, self.differentiable, self.copies_weights = packing, differentiable, copies_weights
         self._tables: dict[RopeSpec, torch.Tensor] = {}
+
+    def project(self, x: torch.Tensor, projection: Projection, **fused: Any) -> torch.Tensor:
+        weight: Any = projection.weight
+        if not isinstance(weight, Stacked):
+            return linear(x, weight, projection.bias, **fused)
+        return differentiable_linear(linear, x, weight, weight.tensors(), projection.bias, **_used(fused))
+
+    def project_heads(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return ProjectHeads.apply(x, weight) if self.differentiable else super().project_heads(x, weight)
 
     def attend(
         self,
@@ -45,41 +56,48 @@ class ForwardPass(Context):
         scale: float | None,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
-        latent, value_width = self.mixer.cache.values_in_keys, v.shape[2]
+        latent_width = v.shape[2] if self.mixer.cache.values_in_keys else None
         if self.mixer.rope:
-            q, k = self._rotate(self.mixer.rope, q, k, v, latent)
+            rope = self.mixer.make_rope(self.mixer_weights, self._table(self.mixer.rope))
+            rotation = differentiable_rotate if self.differentiable else rotate
+            q, k = rotation(q, k, rope, self._one_sequence, latent_width)
         # A latent is stored once, so transformers' cache gets values with no columns.
-        pair = (k, v[..., :0] if latent else v)
-        k, v = (x.unflatten(0, self.position_ids.shape).transpose(1, 2) for x in pair)
+        pair = (k, v[..., :0] if latent_width else v)
+        keys, values = (x.unflatten(0, self.position_ids.shape).transpose(1, 2) for x in pair)
         if self.cache is not None:
-            k, v = self.cache.update(k, v, layer)
-        keys = self.layout.arrange(k)
-        values = keys[..., :value_width] if latent else self.layout.arrange(v)
+            keys, values = self.cache.update(keys, values, layer)
+        if self.packing is not None:
+            return self._attend_packed(self.packing, q, k, v, scale, sinks)
+        keys = self.layout.arrange(keys)
+        values = keys[..., :latent_width] if latent_width else self.layout.arrange(values)
         return attention(q, keys, values, scale=scale, sinks=sinks, return_lse=False, **self.layout.options)
 
-    def _rotate(
-        self, spec: RopeSpec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, latent: bool
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """q and k after their norms and RoPE. `append_kv` takes all the tokens as one sequence."""
-        keys = k.new_empty(1, *k.shape)
-        values = keys[..., : v.shape[2]] if latent else v.new_empty(1, *v.shape)
-        rope = self.mixer.make_rope(self.mixer_weights, self._table(spec))
-        q_starts, seq_lens = self._one_sequence
-        rotated = append_kv(k, v, keys, values, seq_lens, q=q, q_starts=q_starts, rope=rope)
-        assert rotated is not None
-        return rotated, keys[0]
+    def _attend_packed(
+        self, packing: Packing, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: Any, sinks: Any
+    ) -> torch.Tensor:
+        spec = self.mixer.cache
+        masking = Masking(scale, window=spec.window, chunk=spec.chunk)
+
+        def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
+            keys = packing.arrange(k)
+            values = keys[..., : spec.value_width] if spec.values_in_keys else packing.arrange(v)
+            options = masking._asdict() | packing.options
+            return attention(q, keys, values, sinks=sinks, return_lse=True, **options)
+
+        v = k[..., : spec.value_width] if spec.values_in_keys else v
+        return PackedAttention.apply(attend, packing.sequences, masking, q, k, v, sinks)
 
     @functools.cached_property
-    def _one_sequence(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def _one_sequence(self) -> torch.Tensor:
         tokens = self.position_ids.numel()
-        q_starts = torch.arange(0, 2 * tokens, tokens, dtype=torch.int32, device=self.position_ids.device)
-        return q_starts, q_starts[1:]
+        return torch.arange(0, 2 * tokens, tokens, dtype=torch.int32, device=self.position_ids.device)
 
     def _table(self, rope: RopeSpec) -> torch.Tensor:
-        """For each token, the row that `Rope.make_table` has for its position."""
         table = self._tables.get(rope)
         if table is None:
-            positions = self.position_ids.reshape(-1, 1).float()
-            angles = (positions * _frequencies_on(positions.device, rope)).double()
-            table = self._tables[rope] = (torch.cat([angles.cos(), angles.sin()], 1) * rope.factor).float()
+            table = self._tables[rope] = token_table(rope, self.position_ids)
         return table
+
+
+def _used(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if value is not None}

@@ -5,19 +5,34 @@ transformers' own code still makes the cache and the masks, loops over the layer
 
 import copy
 import inspect
+import sys
+from contextlib import nullcontext
+from contextvars import ContextVar
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from samebits.checkpoint.names import RecordSource
+from samebits.checkpoint.names import NormSource, RecordSource
+from samebits.checkpoint.wrappers import class_of, is_sharded
 from samebits.integrations.transformers import refusals
 from samebits.integrations.transformers.context import ForwardPass
+from samebits.integrations.transformers.logprobs import SCORING
 from samebits.integrations.transformers.masks import Layout
-from samebits.integrations.transformers.weights import LayerReader
-from samebits.models.layers.block import block, head, head_norm, scale_embeddings
+from samebits.integrations.transformers.packing import Packing, packed_starts, padded_starts
+from samebits.integrations.transformers.training_weights import TrainingReader
+from samebits.integrations.transformers.weights import LayerReader, WiderWeightError
+from samebits.models.layers.block import block, head, head_norm, scale_embeddings, scale_lookup
 from samebits.models.layers.context import Ops
 from samebits.models.spec import Layer, LayerSpec, Projection, Spec
-from samebits.operands import Norm
+
+# Some versions of transformers checkpoint a layer's call, and others its `forward`, which `patch` replaces.
+_CALL_CHECKPOINTS = "__call__" in vars(GradientCheckpointingLayer)
+# While it is set, the final norm gives the head's input, and leaves its usual result in this list.
+_FOR_HEAD: ContextVar[list[torch.Tensor] | None] = ContextVar("for_head", default=None)
 
 
 class LayerPlan(NamedTuple):
@@ -26,8 +41,14 @@ class LayerPlan(NamedTuple):
     source: RecordSource
     norm_eps: float
 
-    def weights(self, layer: Any, dtype: torch.dtype) -> Layer:
-        return LayerReader(layer, dtype, self.norm_eps).read(self.source)
+    def weights(self, layer: Any, dtype: torch.dtype, copies: bool) -> Layer:
+        """Unless `copies` is set, parameters move to where they can run as they are, if their types allow."""
+        if not (copies or is_sharded(layer)):
+            try:
+                return LayerReader(layer, dtype, self.norm_eps).read(self.source)
+            except WiderWeightError:
+                pass
+        return TrainingReader(layer, dtype, self.norm_eps).read(self.source)
 
 
 def is_rescaled(spec: Spec) -> bool:
@@ -59,95 +80,170 @@ def decoder_forward(
         arguments.pop("input_ids", None),
         arguments.get("inputs_embeds"),
     )
-    refusals.check_unchanged(model)
+    wrapped = refusals.check_unchanged(model)
     refusals.check_cache(cache)
-    refusals.check_options(decoder.config, arguments, cache)
+    refusals.check_options(decoder.config, arguments)
     if (tokens is None) == (embeds is None):
         raise ValueError("exactly one of input_ids and inputs_embeds must be given")
-    if torch.is_grad_enabled():
-        refusals.need_no_gradient([("inputs_embeds", embeds), *model.named_parameters()])
 
+    table = decoder.embed_tokens.weight
     if embeds is None:
-        embeds = decoder.embed_tokens(tokens.to(decoder.embed_tokens.weight.device))
+        embeds = decoder.embed_tokens(tokens if is_sharded(decoder) else tokens.to(table.device))
+    embeds = embeds.to(refusals.half_type(embeds, table))
     arguments["inputs_embeds"] = scale_embeddings(spec, embeds)
-    # Padding must not shift a row's positions.
-    if arguments.get("position_ids") is None and (mask := arguments.get("attention_mask")) is not None:
-        counts = mask.to(embeds.device, torch.bool).cumsum(1)
-        arguments["position_ids"] = (counts[:, -embeds.shape[1] :] - 1).clamp(min=0)
-    context = arguments["samebits_context"] = ForwardPass()
-    if not is_rescaled(spec):
+    differentiable = torch.is_grad_enabled() and any(
+        x.requires_grad for x in chain([embeds], model.parameters())
+    )
+    packing = _arrange(arguments, cache, embeds, differentiable)
+    copies = differentiable or wrapped or decoder.training or table.dtype != embeds.dtype
+    arguments["samebits_context"] = ForwardPass(packing, differentiable, copies)
+
+    # What is left to torch between the kernels must keep its types.
+    device_type = embeds.device.type
+    with (
+        torch.autocast(device_type, enabled=False)
+        if torch.is_autocast_enabled(device_type)
+        else nullcontext()
+    ):
+        if is_rescaled(spec):
+            return _rescaled_forward(decoder, spec, arguments, samebits_for_head)
         return forward(decoder, **arguments)
 
+
+def _arrange(
+    arguments: dict[str, Any], cache: Any, embeds: torch.Tensor, differentiable: bool
+) -> Packing | None:
+    """Fill in the decoder's positions, and return the batch's packing if attention is to use one."""
+    (rows, columns, _), mask = embeds.shape, arguments.get("attention_mask")
+    starts = packed_starts(arguments, cache, rows, columns)
+    if starts is not None:
+        packing = Packing(starts, embeds.device)
+        # A cache could not tell the sequences of a row apart.
+        arguments["use_cache"] = False
+        if arguments.get("position_ids") is None:
+            arguments["position_ids"] = packing.positions.view(rows, columns)
+        return packing
+    # Padding must not shift a row's positions.
+    if arguments.get("position_ids") is None and mask is not None:
+        counts = mask.to(embeds.device, torch.bool).cumsum(1)
+        arguments["position_ids"] = (counts[:, -columns:] - 1).clamp(min=0)
+    if differentiable and not (cache is not None and cache.get_seq_length()):
+        return Packing(padded_starts(mask, rows, columns), embeds.device)
+    return None
+
+
+def _rescaled_forward(decoder: Any, spec: Spec, arguments: dict[str, Any], for_head: bool) -> Any:
+    """The forward pass of a decoder whose residual stream is not at the model's own scale."""
     as_dict = arguments.pop("return_dict", decoder.config.return_dict)
-    out = forward(decoder, **arguments, return_dict=True)
+    usual: list[torch.Tensor] = []
+    previous = _FOR_HEAD.set(usual if for_head else None)
+    try:
+        out = type(decoder).forward(decoder, **arguments, return_dict=True)
+    finally:
+        _FOR_HEAD.reset(previous)
     if out.hidden_states:
+        last = usual[0] if usual else out.last_hidden_state
         out.hidden_states = tuple(
-            state if state is None or state is out.last_hidden_state else state * spec.residual_scale
+            last if state is out.last_hidden_state else None if state is None else state * spec.residual_scale
             for state in out.hidden_states
         )
-    if samebits_for_head:
-        norm = head_norm(spec, _final_norm(decoder.norm, spec, embeds.dtype))
-        out.last_hidden_state = context.normalize(context.hidden, norm)
     return out.to_tuple() if as_dict is False else out
 
 
 def rescaled_lm_forward(model: Any, /, *args: Any, **arguments: Any) -> Any:
     """A causal LM that would divide its logits by `logits_scaling`, which `LLM` folds into the final norm."""
     # The model's own config keeps its value, to be saved.
-    view, config = copy.copy(model), copy.copy(model.config)
+    view, config = object.__new__(class_of(model)), copy.copy(model.config)
     config.logits_scaling = 1.0
-    vars(view)["config"] = config
-    return type(model).forward(view, *args, **arguments, samebits_for_head=True)
+    vars(view).update(vars(model), config=config)
+    return type(view).forward(view, *args, **arguments, samebits_for_head=True)
 
 
-def rotary_forward(module: Any, x: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
+def multimodal_forward(
+    body: Any, /, input_ids: torch.Tensor | None = None, *, labels: Any = None, **arguments: Any
+) -> Any:
+    """The body of a multimodal model runs only its text model, which makes its own masks."""
+    for name in ("pixel_values", "mm_encoder_outputs"):
+        if (value := arguments.pop(name, None)) is not None and not (isinstance(value, dict) and not value):
+            raise ValueError(f"{name} is given; a patched model takes only text")
+    if (types := arguments.pop("token_type_ids", None)) is not None and types.any():
+        raise ValueError("token_type_ids marks an image; a patched model takes only text")
+    for name in ("image_sizes", "vision_feature_layer"):
+        arguments.pop(name, None)
+    as_dict = arguments.pop("return_dict", body.config.return_dict)
+    output = getattr(sys.modules[type(body).__module__], f"{type(body).__name__}OutputWithPast")
+    out = output(**body.language_model(input_ids=input_ids, **arguments, return_dict=True))
+    return out.to_tuple() if as_dict is False else out
+
+
+def scaled_embedding_forward(module: Any, spec: Spec, input_ids: torch.Tensor) -> torch.Tensor:
+    """The module's own scale is a buffer, which keeps the rounding of every type that it was cast to."""
+    rows = nn.Embedding.forward(module, input_ids)
+    return scale_lookup(spec, rows.to(refusals.half_type(rows)))
+
+
+def rotary_forward(
+    module: Any, x: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None = None
+) -> torch.Tensor:
     """The layers' `position_embeddings` are the positions themselves, since RoPE belongs to each layer."""
     return position_ids.expand(x.shape[:2])
 
 
-def layer_forward(
+def layer_forward(layer: Any, plan: LayerPlan, hidden_states: torch.Tensor, **arguments: Any) -> torch.Tensor:
+    if layer.training and layer.gradient_checkpointing and torch.is_grad_enabled() and not _CALL_CHECKPOINTS:
+        # The pass that is repeated must not write to a cache.
+        return layer._gradient_checkpointing_func(
+            partial(_run_layer, layer, plan, None, **arguments), hidden_states
+        )
+    return _run_layer(layer, plan, _cache_in(arguments), hidden_states, **arguments)
+
+
+def _run_layer(
     layer: Any,
     plan: LayerPlan,
+    cache: Any,
     hidden_states: torch.Tensor,
+    /,
     *,
     attention_mask: Layout,
     position_embeddings: torch.Tensor,
     samebits_context: ForwardPass,
-    **arguments: Any,
+    **_: Any,
 ) -> torch.Tensor:
-    context, weights = samebits_context, plan.weights(layer, hidden_states.dtype)
+    context = samebits_context
+    weights = plan.weights(layer, hidden_states.dtype, context.copies_weights)
     context.mixer, context.mixer_weights = plan.spec.mixer, weights.mixer
-    context.layout, context.cache, context.position_ids = (
-        attention_mask,
-        _cache_in(arguments),
-        position_embeddings,
-    )
+    context.layout, context.cache, context.position_ids = attention_mask, cache, position_embeddings
     if plan.spec.mixer.needs_positions and context.positions is None:
-        context.positions = attention_mask.positions(hidden_states.shape[1])
+        packing, queries = context.packing, hidden_states.shape[1]
+        context.positions = packing.positions if packing else attention_mask.positions(queries)
     hidden = block(plan.spec, weights, hidden_states.flatten(0, 1), context, plan.number)
-    context.hidden = hidden.view(hidden_states.shape)
-    return context.hidden
+    return hidden.view(hidden_states.shape)
 
 
-def _final_norm(module: Any, spec: Spec, dtype: torch.dtype) -> Norm:
-    return Norm(module.weight.to(dtype), spec.norm_eps)
+def final_norm_forward(
+    module: Any, spec: Spec, source: NormSource, hidden_states: torch.Tensor
+) -> torch.Tensor:
+    norm = source.as_norm(module.weight.to(hidden_states.dtype), spec.norm_eps)
+    normed = Ops().normalize(hidden_states, norm)
+    if (usual := _FOR_HEAD.get()) is None:
+        return normed
+    usual.append(normed)
+    return Ops().normalize(hidden_states, head_norm(spec, norm))
 
 
-def final_norm_forward(module: Any, spec: Spec, hidden_states: torch.Tensor) -> torch.Tensor:
-    return Ops().normalize(hidden_states, _final_norm(module, spec, hidden_states.dtype))
+def _head_projection(module: Any, dtype: torch.dtype) -> Projection:
+    return Projection(module.weight.to(dtype), None if module.bias is None else module.bias.to(dtype))
 
 
-def _head_projection(module: Any, x: torch.Tensor) -> Projection:
-    # A head runs outside the decoder, and so outside its checks.
-    if torch.is_grad_enabled():
-        refusals.need_no_gradient([("the input of a linear layer", x), *module.named_parameters()])
-    return Projection(module.weight, module.bias)
-
-
+@torch.compiler.disable
 def lm_head_forward(module: Any, x: torch.Tensor) -> torch.Tensor:
     """The decoder has applied the final norm, which gives the same bits as one that `linear` fuses."""
-    return head(x, None, _head_projection(module, x), Ops())
+    if (scoring := SCORING.get()) is not None:
+        return scoring.run(x, module.weight.to(x.dtype))
+    return head(x, None, _head_projection(module, x.dtype), Ops())
 
 
+@torch.compiler.disable
 def classifier_forward(module: Any, x: torch.Tensor) -> torch.Tensor:
-    return Ops().project(x, _head_projection(module, x))
+    return Ops().project(x, _head_projection(module, x.dtype))

@@ -4,7 +4,6 @@ The order in which attention adds keys follows their positions. Left padding and
 keys in transformers' cache, so they are then gathered into pages, each at its position in its own sequence.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,13 +13,18 @@ from samebits.ops.launch import cdiv
 PAGE = 64
 
 
-@dataclass(frozen=True)
 class Layout:
-    """Where one forward pass has its keys, in all the layers of one kind."""
+    """Where one forward pass has its keys, in all the layers of one kind.
 
-    keys: int  # the last of the cache's columns that count
-    options: dict[str, Any]  # for `attention`
-    gather: tuple[torch.Tensor, torch.Tensor] | None  # the row and the column that fill each slot of a page
+    It is no dataclass, since FSDP rebuilds those among a layer's arguments.
+    """
+
+    def __init__(
+        self, keys: int, options: dict[str, Any], gather: tuple[torch.Tensor, torch.Tensor] | None
+    ) -> None:
+        self.keys = keys  # the last of the cache's columns that count
+        self.options = options  # for `attention`
+        self.gather = gather  # the row and the column that fill each slot of a page
 
     def arrange(self, states: torch.Tensor) -> torch.Tensor:
         """transformers' keys or values [B, Hkv, L, D], as a cache for `attention`."""
@@ -37,7 +41,7 @@ class Layout:
         return (lengths[:, None] + torch.arange(-queries, 0, device=lengths.device)).clamp(min=0).flatten()
 
 
-def _spans(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def token_spans(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The column of each row's first token, and of its last, as [B, 1]."""
     counts = mask.cumsum(1)
     tokens = counts[:, -1:]
@@ -101,7 +105,7 @@ def make_layout(
         starts = torch.arange(0, (batch_size + 1) * q_length, q_length, dtype=torch.int32, device=device)
         options |= {"q_starts": starts, "max_q_len": q_length}
     if attention_mask is not None and not attention_mask.all():
-        first, last = _spans(attention_mask)
+        first, last = token_spans(attention_mask)
         # Right padding counts as tokens, which no real one looks ahead to.
         lengths -= first[:, 0]
     elif kv_offset:

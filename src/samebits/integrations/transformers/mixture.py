@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samebits.checkpoint.wrappers import unwrap
 from samebits.models.layers.context import Ops
 from samebits.models.layers.mixture import MixtureSpec, MixtureWeights, Routes
 from samebits.models.spec import Projection
@@ -39,17 +40,26 @@ class ModuleMixture(MixtureSpec):
         return super().add_experts(weights, hidden, x, routes, ops)
 
 
-def router_forward(module: Any, spec: MixtureSpec, record: type, hidden_states: torch.Tensor) -> Any:
-    """A float32 router is rounded to the model's type, as it is when `LLM` loads it."""
+def router_forward(
+    module: Any,
+    spec: MixtureSpec,
+    record: type,
+    hidden_states: torch.Tensor,
+    router: Projection | None = None,
+) -> Any:
+    """A float32 router is rounded to the model's type, as it is when `LLM` loads it.
+
+    In training the layer gives the `router`, since adapters lie outside the module.
+    """
     dtype = hidden_states.dtype
-    router = Projection(module.weight.to(dtype), module.bias.to(dtype) if spec.bias else None)
+    router = router or Projection(module.weight.to(dtype), module.bias.to(dtype) if spec.bias else None)
     choice_bias = module.e_score_correction_bias if spec.choice_bias else None
     return record(**spec.route(router, choice_bias, hidden_states, Ops())._asdict())
 
 
-def call_router(module: Any, hidden_states: torch.Tensor) -> Any:
+def call_router(module: Any, hidden_states: torch.Tensor, **options: Any) -> Any:
     """The forward pass of Llama4's mixture module, from which transformers 5.17 records router logits."""
-    return module.router(hidden_states)
+    return unwrap(module.router).module(hidden_states, **options)
 
 
 def _gates_first(weights: Any, routes: Routes) -> tuple[MixtureWeights, Routes]:

@@ -6,15 +6,18 @@ import warnings
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from samebits.checkpoint.config import read_names
 from samebits.checkpoint.families import FAMILIES
+from samebits.checkpoint.live_tensors import pretrained_in
 from samebits.checkpoint.names import Names
 from samebits.checkpoint.options import need_option
+from samebits.checkpoint.wrappers import Unwrapped, class_of, copies_in, is_sharded, unwrap
 from samebits.integrations.transformers import decoder, refusals
-from samebits.integrations.transformers.marks import ATTRIBUTE, NAME, Mark
+from samebits.integrations.transformers.marks import ATTRIBUTE, FUSED, NAME, RESCALED, Mark
 from samebits.integrations.transformers.masks import make_layout
 from samebits.integrations.transformers.mixture import (
     Llama4Routes,
@@ -24,28 +27,27 @@ from samebits.integrations.transformers.mixture import (
 )
 from samebits.integrations.transformers.weights import as_held
 from samebits.models.layers.mixture import MixtureSpec, Routes
+from samebits.operands import HALVES
 
 Model = TypeVar("Model", bound=nn.Module)
 
 # How the names of a family's classes end. The block that holds its experts is known by that attribute.
 _ENDINGS = (
-    *("ForCausalLM", "ForSequenceClassification", "Model", "DecoderLayer", "RotaryEmbedding"),
-    *("Attention", "L2Norm", "RMSNorm", "MLP", "Router", "Experts"),
+    *("ForCausalLM", "ForConditionalGeneration", "ForSequenceClassification", "Model", "DecoderLayer"),
+    *("ScaledWordEmbedding", "RotaryEmbedding", "Attention", "L2Norm", "RMSNorm", "MLP", "Router", "Experts"),
 )
-_PLAIN = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)
-_FUSED = "would never run, since a patched layer runs as one block; hook the layer or its router instead"
-_RESCALED = "would see rescaled hidden states; use output_hidden_states, which has the model's own scale"
+_PLAIN = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, nn.Dropout)
 
 
-def _check_class(name: str, module: nn.Module, family: str) -> None:
-    kind, package = type(module), family.removesuffix("_text")
+def _check_class(name: str, module: nn.Module, families: set[str]) -> None:
+    kind, packages = class_of(module), [family.removesuffix("_text") for family in families]
     if kind in _PLAIN or kind.__module__ == "transformers.activations":
         return
-    in_family = kind.__module__ == f"transformers.models.{package}.modeling_{package}"
+    in_family = kind.__module__ in [f"transformers.models.{p}.modeling_{p}" for p in packages]
     if not (in_family and (kind.__name__.endswith(_ENDINGS) or hasattr(module, "experts"))):
         raise TypeError(
             f"{name} is a {kind.__module__}.{kind.__name__}, which is not implemented; a patched model has "
-            "only transformers' plain modules, with none quantised, adapted or subclassed"
+            "only transformers' plain modules, with none quantised, subclassed or adapted except by LoRA"
         )
 
 
@@ -59,41 +61,61 @@ def _plan_layer(layer: nn.Module, number: int, names: Names) -> decoder.LayerPla
 def _mark_layer(layer: nn.Module, plan: decoder.LayerPlan, family: str) -> dict[nn.Module, Mark]:
     """The marks of the modules inside a layer."""
     marks = {}
-    for module in layer.modules():
-        if type(module).__name__.endswith("Router"):
+    for _, (module, _, _) in refusals.members(layer):
+        if class_of(module).__name__.endswith("Router"):
             assert isinstance(plan.spec.mlp, MixtureSpec)
             record = Llama4Routes if family == "llama4_text" else Routes
-            marks[module] = Mark(partial(router_forward, module, plan.spec.mlp, record), None)
+            marks[module] = Mark(partial(router_forward, module, plan.spec.mlp, record), None, True)
         elif family == "llama4_text" and hasattr(module, "experts"):
-            marks[module] = Mark(partial(call_router, module), _FUSED)
+            marks[module] = Mark(partial(call_router, module), FUSED, True)
         else:
-            marks[module] = Mark(None, _FUSED)
+            marks[module] = Mark(None, FUSED, True)
     return marks
 
 
-def _mark(model: Any, body: Any, names: Names, plans: list[decoder.LayerPlan]) -> dict[nn.Module, Mark]:
+def _mark(model: Any, body: Any, names: Names, plans: dict[Any, decoder.LayerPlan]) -> dict[nn.Module, Mark]:
     """What each module of `model`, whose decoder is `body`, does once it is patched."""
     spec = names.spec
-    marks = dict.fromkeys(model.modules(), Mark(None, None))
-    stream_fault = _RESCALED if decoder.is_rescaled(spec) else None
-    marks[body] = Mark(partial(decoder.decoder_forward, body, model, spec), None)
-    marks[body.rotary_emb] = Mark(partial(decoder.rotary_forward, body.rotary_emb), _FUSED)
-    marks[body.norm] = Mark(partial(decoder.final_norm_forward, body.norm, spec), stream_fault)
-    for layer, plan in zip(body.layers, plans, strict=True):
+    marks = {found.module: Mark(None, None) for _, found in refusals.members(model)}
+
+    def mark(wrapped: nn.Module, forward: Any, *args: Any, hook_fault: str | None = None) -> None:
+        module = unwrap(wrapped).module
+        marks[module] = Mark(partial(forward, module, *args), hook_fault)
+
+    stream_fault = RESCALED if decoder.is_rescaled(spec) else None
+    rescales_head = spec.logit_scale != 1 and hasattr(model, "lm_head")
+    head_fault = RESCALED if rescales_head else None
+    mark(body, decoder.decoder_forward, model, spec, hook_fault=head_fault)
+    mark(body.rotary_emb, decoder.rotary_forward, hook_fault=FUSED)
+    mark(body.norm, decoder.final_norm_forward, spec, names.final_norm(), hook_fault=stream_fault)
+    if spec.lookup_scale != 1:
+        mark(body.embed_tokens, decoder.scaled_embedding_forward, spec)
+    if names.prefix:
+        mark(model.base_model, decoder.multimodal_forward)
+    for layer, plan in plans.items():
         marks |= _mark_layer(layer, plan, model.config.model_type)
-        marks[layer] = Mark(partial(decoder.layer_forward, layer, plan), stream_fault)
+        mark(layer, decoder.layer_forward, plan, hook_fault=stream_fault)
     for name, child in model.named_children():
-        if isinstance(child, nn.Linear):
-            forward = decoder.lm_head_forward if name == "lm_head" else decoder.classifier_forward
-            marks[child] = Mark(partial(forward, child), None)
-    if spec.logit_scale != 1 and hasattr(model, "lm_head"):
-        rescaled: Any = partial(decoder.rescaled_lm_forward, model)
+        if name == "lm_head":
+            mark(child, decoder.lm_head_forward, hook_fault=head_fault)
+        elif isinstance(unwrap(child).module, nn.Linear):
+            mark(child, decoder.classifier_forward)
+    if rescales_head:
+        mark(model, decoder.rescaled_lm_forward)
+        rescaled: Any = marks[model].forward
         # `generate` chooses the arguments that it passes by this signature.
         rescaled.__signature__ = inspect.signature(type(model).forward.__get__(model))
-        marks[model] = Mark(rescaled, None)
-        for module in (body, model.lm_head):
-            marks[module] = marks[module]._replace(hook_fault=_RESCALED)
     return marks
+
+
+def _mark_copies(members: list[tuple[str, Unwrapped]], marks: dict[nn.Module, Mark]) -> None:
+    """PEFT may switch between a module and its trained copies, so each does what the one in use does."""
+    for _, (active, _, wrappers) in members:
+        for other in (other for wrapper in wrappers for other in copies_in(wrapper)):
+            for module, twin in zip(active.modules(), other.modules(), strict=True):
+                forward: Any = marks[module].forward
+                rebound = forward and partial(forward.func, twin, *forward.args[1:])
+                marks[twin] = marks[module]._replace(forward=rebound)
 
 
 def patch(model: Model) -> Model:
@@ -101,25 +123,34 @@ def patch(model: Model) -> Model:
 
     The model is changed in place and returned, or is refused and left as it was. Its parameters keep their
     names and values, but those that run as one matrix, such as a layer's Q, K and V, move into one storage.
+    It can be trained, and PEFT, DDP and FSDP2 may wrap it before this call or after.
     """
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a transformers.PreTrainedModel")
+    _patch(pretrained_in(model))
+    return model
+
+
+def _patch(model: Any) -> None:
     shared, family = model.config, model.config.model_type
-    need_option("model_type", family, FAMILIES)
+    need_option("model_type", family, [*FAMILIES, "gemma3", "mistral3"])
     names = read_names(shared.to_dict() | {"architectures": None})
-    modules = [(path or type(model).__name__, module) for path, module in model.named_modules()]
-    for name, module in modules:
-        _check_class(name, module, family)
-    body: Any = next(module for _, module in modules if type(module).__name__.endswith("Model"))
+    members = list(refusals.members(model))
+    for name, found in members:
+        _check_class(name, found.module, {family, shared.get_text_config().model_type})
+    body = next(found.module for _, found in members if hasattr(found.module, "layers"))
     if len(body.layers) != len(names.spec.layers):
         raise ValueError(
             f"the model has {len(body.layers)} layers; it must have num_hidden_layers, "
             f"{len(names.spec.layers)}"
         )
-    plans = [_plan_layer(layer, number, names) for number, layer in enumerate(body.layers)]
+    layers = [unwrap(layer).module for layer in body.layers]
+    plans = {layer: _plan_layer(layer, number, names) for number, layer in enumerate(layers)}
     marks = _mark(model, body, names, plans)
-    for name, module in modules:
-        refusals.check_state(name, module, marks[module].hook_fault)
+    _mark_copies(members, marks)
+    for name, (module, _, wrappers) in members:
+        refusals.check_state(
+            name, module, marks[module].hook_fault, module is model and "forward" not in vars(model)
+        )
+        refusals.check_wrappers(name, wrappers, marks[module])
     refusals.check_parameters(model)
     if any(layout.interleaved for layout in names.layouts):
         warnings.warn(
@@ -142,6 +173,8 @@ def patch(model: Model) -> Model:
     for module, mark in marks.items():
         if vars(module).get("config") is shared:
             vars(module)["config"] = config
+        elif vars(module).get("config") is shared.get_text_config():
+            vars(module)["config"] = config.get_text_config()
         if mark.forward is not None:
             module.forward = mark.forward
         vars(module)[ATTRIBUTE] = mark
@@ -149,6 +182,8 @@ def patch(model: Model) -> Model:
     if hasattr(body, "embedding_multiplier"):
         body.embedding_multiplier = 1
     # Reading a layer's weights moves them into their storages.
-    for layer, plan in zip(body.layers, plans, strict=True):
-        plan.weights(layer, body.embed_tokens.weight.dtype)
-    return model
+    dtype = body.embed_tokens.weight.dtype
+    if dtype in HALVES and not any(found.wrappers or is_sharded(found.module) for _, found in members):
+        with torch.no_grad():
+            for layer, plan in plans.items():
+                plan.weights(layer, dtype, copies=False)

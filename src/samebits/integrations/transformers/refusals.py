@@ -1,60 +1,99 @@
 """The models and the calls that cannot have the same bits, each refused by name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from samebits.integrations.transformers.marks import ATTRIBUTE, NAME
+from samebits.checkpoint.wrappers import Unwrapped, is_checkpointing, is_lora, is_sharded, unwrap
+from samebits.integrations.transformers.marks import ATTRIBUTE, FUSED, NAME, Mark
 from samebits.operands import HALVES
 from samebits.ops.launch import target_of
 
 # transformers leaves hooks of its own on attention modules, for `output_attentions`, which is refused.
 _RECORDERS = "transformers.utils.output_capturing"
+# The modules of a multimodal model that text never reaches.
+UNUSED = ("vision_tower", "multi_modal_projector")
+# The attributes by which transformers' own modules drop or jitter their inputs in training.
+NOISE_OPTIONS = ("attention_dropout", "jitter_noise")
 _LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
-def need_no_gradient(named: Iterable[tuple[str, torch.Tensor | None]]) -> None:
-    for name, tensor in named:
-        if tensor is not None and tensor.requires_grad:
-            raise RuntimeError(
-                f"{name} needs a gradient, and a patched model has no backward pass; "
-                "call it under torch.no_grad() or torch.inference_mode()"
-            )
+def is_used(path: str) -> bool:
+    return set(UNUSED).isdisjoint(path.split("."))
 
 
-def _need_half(name: str, weight: torch.Tensor) -> None:
-    if weight.dtype not in HALVES:
-        raise TypeError(f"{name} is {weight.dtype}; a patched model must be bfloat16 or float16")
+def members(model: nn.Module) -> Iterator[tuple[str, Unwrapped]]:
+    """Each module that text goes through, by its path, with the wrappers that are round it."""
+    pending = [("", unwrap(model))]
+    for path, found in pending:
+        yield path or type(model).__name__, found
+        children = found.module.named_children()
+        pending += [(f"{path}.{name}".lstrip("."), unwrap(x)) for name, x in children if name not in UNUSED]
+
+
+def half_type(*tensors: torch.Tensor) -> torch.dtype:
+    """The type that a model runs in: that of the first of these that is 16-bit, or else that of autocast."""
+    for tensor in tensors:
+        if tensor.dtype in HALVES:
+            return tensor.dtype
+    device_type = tensors[0].device.type
+    if torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    raise TypeError(
+        f"the embedding is {tensors[-1].dtype}; a patched model must be bfloat16 or float16, or have float32 "
+        "master weights and run under torch.autocast"
+    )
 
 
 def check_parameters(model: nn.Module) -> None:
-    first = next(model.parameters())
-    for name, parameter in model.named_parameters():
-        if type(parameter) is not nn.Parameter:
+    used = [(name, parameter) for name, parameter in model.named_parameters() if is_used(name)]
+    device, sharded = used[0][1].device, any(map(is_sharded, model.modules()))
+    half = next((x.dtype for _, x in used if x.dim() > 1 and x.dtype in HALVES), torch.bfloat16)
+    for name, parameter in used:
+        if type(parameter) is not nn.Parameter and not (sharded and hasattr(parameter, "full_tensor")):
             raise TypeError(
-                f"{name} is a {type(parameter).__name__}; quantised and sharded weights are not implemented"
+                f"{name} is a {type(parameter).__name__}; quantised weights are not implemented, nor any "
+                "sharding but FSDP2's"
             )
-        if parameter.device != first.device:
-            raise ValueError(f"{name} is on {parameter.device}; all weights must be on {first.device}")
-        # transformers may keep DeepSeek's router in float32.
-        is_wide_router = name.endswith(".gate.weight") and parameter.dtype == torch.float32
-        if parameter.dim() > 1 and not is_wide_router:
-            _need_half(name, parameter)
-            if parameter.dtype != first.dtype:
-                raise TypeError(f"{name} is {parameter.dtype}; all matrices must be {first.dtype}")
-    target_of(first.device)
+        if parameter.device != device:
+            raise ValueError(f"{name} is on {parameter.device}; all weights must be on {device}")
+        if parameter.dim() > 1 and parameter.dtype not in (half, torch.float32):
+            raise TypeError(f"{name} is {parameter.dtype}; all matrices must be {half} or torch.float32")
+    target_of(device)
 
 
-def check_state(name: str, module: nn.Module, hook_fault: str | None) -> None:
+def check_no_dropout(name: str, module: nn.Module) -> None:
+    """Whether or not the module is in training mode."""
+    own = vars(module)
+    for option in ("p",) if isinstance(module, nn.Dropout) else NOISE_OPTIONS:
+        if own.get(option):
+            raise ValueError(
+                f"{name} has dropout or noise in training ({option} is {own[option]}), which would change "
+                "the log-probabilities; set that option to 0 in the model's or LoRA's config"
+            )
+
+
+def _check_hooks(name: str, module: nn.Module, fault: str) -> None:
+    for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        origin = getattr(hook, "__module__", None) or ""
+        of_fsdp = origin.startswith("torch.distributed.fsdp")
+        if of_fsdp and fault == FUSED:
+            raise ValueError(f"{name} is sharded on its own, which {fault}; shard whole layers")
+        if origin != _RECORDERS and not of_fsdp:
+            advice = "; hook the layer or its router instead" if fault == FUSED else ""
+            raise ValueError(f"{name} has a hook, which {fault}{advice}")
+
+
+def check_state(name: str, module: nn.Module, hook_fault: str | None, any_forward: bool = False) -> None:
     """What a module must not have been given, before `patch` or since. `name` may be a path."""
     own = vars(module)
     if own["training"]:
-        raise RuntimeError(f"{name} is in training mode, which is not implemented; call model.eval()")
+        check_no_dropout(name, module)
     mark = own.get(ATTRIBUTE)
-    if own.get("forward") is not (mark and mark.forward):
+    if own.get("forward") is not (mark and mark.forward) and not any_forward:
         if "quantization_scheme" in own:
             raise TypeError(f"{name} is quantised by compressed-tensors, which only samebits.LLM implements")
         raise ValueError(
@@ -62,9 +101,21 @@ def check_state(name: str, module: nn.Module, hook_fault: str | None) -> None:
             "(load with use_kernels=False); samebits cannot answer for its bits"
         )
     if hook_fault and (own["_forward_hooks"] or own["_forward_pre_hooks"]):
-        hooks = (*own["_forward_hooks"].values(), *own["_forward_pre_hooks"].values())
-        if any(getattr(hook, "__module__", None) != _RECORDERS for hook in hooks):
-            raise ValueError(f"{name} has a hook, which {hook_fault}")
+        _check_hooks(name, module, hook_fault)
+
+
+def check_wrappers(name: str, wrappers: Iterable[Any], mark: Mark) -> None:
+    """`mark` is that of the module inside them."""
+    for wrapper in wrappers:
+        if is_checkpointing(wrapper) and mark.in_layer:
+            raise ValueError(f"{name} is checkpointed on its own, which {FUSED}; checkpoint whole layers")
+        if is_lora(wrapper):
+            if not mark.in_layer:
+                raise ValueError(f"{name} has a LoRA adapter, which only the decoder's layers may have")
+            check_state(name, wrapper, FUSED)
+            for adapter in filter(wrapper.lora_A.__contains__, wrapper.active_adapters):
+                for part in ("lora_A", "lora_B", "lora_dropout"):
+                    check_state(f"{name}.{part}", wrapper._modules[part][adapter], FUSED)
 
 
 def refuse_attention(module: nn.Module, *args: Any, **options: Any) -> NoReturn:
@@ -75,21 +126,26 @@ def refuse_attention(module: nn.Module, *args: Any, **options: Any) -> NoReturn:
     )
 
 
-def check_unchanged(model: Any) -> None:
-    """This runs on every pass, so it walks the modules without building their paths."""
-    pending = [(type(model).__name__, model)]
+def check_unchanged(model: Any) -> bool:
+    """Returns whether any module is in a wrapper. This runs on every pass, so it builds no paths."""
+    pending, wrapped = [(type(model).__name__, model)], False
     for name, module in pending:
-        if module is None:
+        if module is None or name in UNUSED:
             continue
         if ATTRIBUTE not in vars(module):
-            raise ValueError(
-                f"{name}, of type {type(module).__name__}, was added after patch; call patch again"
-            )
-        check_state(name, module, vars(module)[ATTRIBUTE].hook_fault)
+            module, _, wrappers = unwrap(module)
+            if ATTRIBUTE not in vars(module):
+                raise ValueError(
+                    f"{name}, of type {type(module).__name__}, was added after patch; call patch again"
+                )
+            check_wrappers(name, wrappers, vars(module)[ATTRIBUTE])
+            wrapped = True
+        # Trainers wrap the outermost forward, for autocast.
+        check_state(name, module, vars(module)[ATTRIBUTE].hook_fault, module is model)
         pending += module._modules.items()
-    _need_half("the embedding", model.get_input_embeddings().weight)
     if (chosen := model.config._attn_implementation) != NAME:
         raise ValueError(f"the attention implementation was changed to {chosen!r}; call patch again")
+    return wrapped
 
 
 def check_cache(cache: Any) -> None:
@@ -101,13 +157,13 @@ def check_cache(cache: Any) -> None:
         raise TypeError(f"the cache is a {type(cache).__name__}{holding}; it must be a plain DynamicCache")
 
 
-def check_options(config: Any, arguments: dict[str, Any], cache: Any) -> None:
+def check_options(config: Any, arguments: dict[str, Any]) -> None:
     """The decoder's keywords, other than its cache."""
     if arguments.get("output_attentions", config.output_attentions):
         raise ValueError("output_attentions is set; attention weights are never stored, so it must be False")
     if False in (arguments.get("is_causal"), getattr(config, "is_causal", True)):
         raise ValueError("is_causal is False; only causal attention is implemented")
-    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    mask = arguments.get("attention_mask")
     if mask is not None and not (isinstance(mask, torch.Tensor) and mask.dim() == 2):
         got = (
             f"has {mask.dim()} dimensions"
@@ -115,10 +171,3 @@ def check_options(config: Any, arguments: dict[str, Any], cache: Any) -> None:
             else f"is a {type(mask).__name__}"
         )
         raise ValueError(f"attention_mask {got}; it must be a padding mask [batch, tokens], not a custom one")
-    # With neither a mask nor a cache, transformers takes a jump in positions for the start of a sequence.
-    jumps = mask is None and cache is None and positions is not None and (positions.diff() != 1).any()
-    if jumps or arguments.get("cu_seq_lens_q") is not None:
-        raise ValueError(
-            f"{'position_ids' if jumps else 'cu_seq_lens_q'} packs several sequences in a row, which is not "
-            "implemented; give each its own row"
-        )

@@ -1,14 +1,17 @@
 """Matrices that run as one, in one storage of which their parameters are views.
 
 Parameters that lie apart, as they do at first and after `model.to`, move into such a storage. Nothing else
-holds it, so no weight goes stale.
+holds it, so no weight goes stale. In training nothing moves, and parts that lie apart are `Stacked` anew.
 """
 
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
+
+from samebits.checkpoint.lora import Adapted
 
 # The storages that `with_spare_rows` made, and the id of the parameter that each was made for. The memory
 # behind any other tensor may belong to someone else.
@@ -38,12 +41,65 @@ def stack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     first = parts[0]
     if len(parts) == 1:
         return first
-    rows = [part.shape[0] for part in parts]
     if not _are_adjacent(parts):
+        rows = [part.shape[0] for part in parts]
         with _writing(first):
             for part, view in zip(parts, torch.cat(list(parts)).split(rows), strict=True):
                 part.data = view
-    return first.as_strided((sum(rows), *first.shape[1:]), first.stride())
+    return _joined(parts)
+
+
+def _joined(adjacent: Sequence[torch.Tensor]) -> torch.Tensor:
+    first = adjacent[0]
+    return first.as_strided((sum([part.shape[0] for part in adjacent]), *first.shape[1:]), first.stride())
+
+
+class Stacked(NamedTuple):
+    """The `Recipe` for a matrix of parameters, one below the other, each rounded with its adapters."""
+
+    parts: tuple[Adapted, ...]
+    dtype: torch.dtype
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for part in self.parts for tensor in part.tensors()]
+
+    def _holding(self, tensors: Sequence[torch.Tensor]) -> list[Adapted]:
+        each = iter(tensors)
+        return [part.map(lambda _: next(each)) for part in self.parts]
+
+    def build(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        parts = self._holding(tensors)
+        if len(parts) == 1:
+            return parts[0].rounded(self.dtype)
+        ready = len(tensors) == len(parts) and all(tensor.dtype == self.dtype for tensor in tensors)
+        if ready and _are_adjacent(tensors):
+            return _joined(tensors)
+        rows = [len(part.base) for part in parts]
+        whole = tensors[0].new_empty(sum(rows), tensors[0].shape[1], dtype=self.dtype)
+        for part, slot in zip(parts, whole.split(rows), strict=True):
+            slot.copy_(part.rounded(self.dtype) if part.adapters else part.base)
+        return whole
+
+    def gradients(
+        self,
+        tensors: Sequence[torch.Tensor],
+        wanted: Sequence[bool],
+        x: torch.Tensor,
+        d_product: torch.Tensor,
+    ) -> list[torch.Tensor | None]:
+        """An adapter's go through its rank, so a frozen matrix costs no product of its own size."""
+        parts, wants = self._holding(tensors), iter(wanted)
+        rows = [len(part.base) for part in parts]
+        if len(tensors) == len(parts) and all(wanted):
+            return list((d_product.T @ x).split(rows))
+        found = []
+        for part, d_part in zip(parts, d_product.split(rows, 1), strict=True):
+            found.append(d_part.T @ x if next(wants) else None)
+            for adapter in part.adapters:
+                a, b = adapter.factors(self.dtype)
+                found.append((d_part @ b).T @ x if next(wants) else None)
+                found.append((d_part.T @ (x @ a.T)).float() * adapter.scaling if next(wants) else None)
+        return found
 
 
 def with_spare_rows(parameter: torch.Tensor, spare: int) -> torch.Tensor:

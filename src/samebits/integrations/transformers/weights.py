@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from samebits.checkpoint.latent import split_heads
+from samebits.checkpoint.live_tensors import tensors_of
 from samebits.checkpoint.names import (
     AbsorbedSource,
     FusedSource,
@@ -28,9 +29,9 @@ from samebits.operands import Norm
 
 
 @functools.cache
-def _path(name: str) -> tuple[str, ...]:
-    """The attributes that lead from a layer to `model.layers.N.<path>`."""
-    return tuple(name.split(".")[3:])
+def path_of(name: str) -> tuple[str, ...]:
+    """The attributes that lead from a layer to `layers.N.<path>`."""
+    return tuple(name.partition(".layers.")[2].split(".")[1:])
 
 
 def as_held(layer: nn.Module, source: RecordSource) -> RecordSource:
@@ -38,15 +39,24 @@ def as_held(layer: nn.Module, source: RecordSource) -> RecordSource:
     mlp = source.fields["mlp"]
     if not isinstance(mlp, MixtureSource):
         return source
-    held = {tuple(name.split(".")) for name, _ in layer.named_parameters()}
-    layouts = [x for x in mlp.layouts if isinstance(x.gate_up, FusedSource) and _path(x.first_tensor) in held]
+    held = {tuple(name.split(".")) for name in tensors_of(layer)}
+    layouts = [
+        x for x in mlp.layouts if isinstance(x.gate_up, FusedSource) and path_of(x.first_tensor) in held
+    ]
     if not layouts:
         raise TypeError(f"the experts of {type(layer).__name__} are in a layout that is not implemented")
     return source._replace(fields={**source.fields, "mlp": mlp._replace(layouts=layouts)})
 
 
+class WiderWeightError(TypeError):
+    """A matrix is a master weight, so it cannot run as it is."""
+
+
 class LayerReader:
-    """Float32 norms and biases are rounded to `dtype`, as they are when `LLM` loads them."""
+    """For inference on 16-bit matrices, which it moves to where they can run without a copy.
+
+    Float32 norms and biases are rounded to `dtype`, as they are when `LLM` loads them.
+    """
 
     def __init__(self, layer: nn.Module, dtype: torch.dtype, norm_eps: float) -> None:
         self.layer, self.dtype, self.norm_eps = layer, dtype, norm_eps
@@ -59,9 +69,9 @@ class LayerReader:
         if isinstance(source, RecordSource):
             return source.record(**{field: self.read(part) for field, part in source.fields.items()})
         if isinstance(source, VectorSource):
-            return self._tensor(source.name)
+            return self._vector(source.name)
         if isinstance(source, AbsorbedSource):
-            return split_heads(self._projection(source.key_value).weight, source.spec, self.dtype)
+            return split_heads(self._matrix(source.key_value), source.spec, self.dtype)
         return self._mixture(source)
 
     def _module(self, path: tuple[str, ...]) -> Any:
@@ -72,8 +82,11 @@ class LayerReader:
         return module
 
     def _tensor(self, name: str) -> torch.Tensor:
-        path = _path(name)
+        path = path_of(name)
         return getattr(self._module(path[:-1]), path[-1])
+
+    def _vector(self, name: str) -> torch.Tensor:
+        return self._tensor(name)
 
     def _rounded(self, vector: torch.Tensor) -> torch.Tensor:
         return vector if vector.dtype == self.dtype else vector.to(self.dtype)
@@ -82,42 +95,59 @@ class LayerReader:
         if source.module is None:
             weight = next(self.layer.parameters()).new_ones(source.width, dtype=self.dtype)
         else:
-            weight = self._rounded(self._module(_path(source.module))._parameters["weight"])
-        return Norm(weight, source.eps or self.norm_eps)
+            weight = self._rounded(self._module(path_of(source.module))._parameters["weight"])
+        return source.as_norm(weight, self.norm_eps)
 
     def _projection(self, source: ProjectionSource) -> Projection:
-        parts = [self._module(_path(name))._parameters for name in source.parts]
+        parts = [self._module(path_of(name))._parameters for name in source.parts]
         bias = self._rounded(stack([part["bias"] for part in parts])) if source.bias else None
-        return Projection(stack([part["weight"] for part in parts]), bias)
+        return Projection(stack([self._half(part["weight"]) for part in parts]), bias)
+
+    def _half(self, matrix: torch.Tensor) -> torch.Tensor:
+        if matrix.dtype is not self.dtype:
+            raise WiderWeightError
+        return matrix
+
+    def _matrix(self, source: ProjectionSource) -> Any:
+        return self._projection(source).weight
 
     def _mixture(self, source: MixtureSource) -> ModuleWeights:
+        layout = source.layouts[0]
+        assert isinstance(layout.gate_up, FusedSource)
+        gate_up, down = self._experts(source)
+        return ModuleWeights(
+            Projection(self._tensor(f"{next(iter(layout.router.parts))}.weight")),
+            gate_up,
+            down,
+            source.spec.shared,
+            router_module=self._router(layout.router),
+            interleaved=layout.gate_up.interleaved,
+        )
+
+    def _router(self, source: ProjectionSource) -> Any:
+        path = path_of(next(iter(source.parts)))
+        parent = self._module(path[:-1])
+        # Llama4's router is called through its parent: see `call_router`.
+        return parent if "forward" in vars(parent) else self._module(path)
+
+    def _experts(self, source: MixtureSource) -> list[Projection]:
+        """Those of gate and up, and of down. Each has matrices [E + shared, N, K]."""
         layout, shared = source.layouts[0], source.spec.shared
         assert isinstance(layout.gate_up, FusedSource) and isinstance(layout.down, FusedSource)
         (gate_up, gate_up_bias), (down, down_bias) = (
-            self._experts(x, shared) for x in (layout.gate_up, layout.down)
+            self._fused(x, shared) for x in (layout.gate_up, layout.down)
         )
         if shared:
             # As in `LLM`, a wide shared expert is cut into several, which follow the routed ones.
             names = [name for projection in layout.shared.values() for name in projection.parts]
             slots = (*gate_up[-shared:].chunk(2, 1), down[-shared:].transpose(0, 1))
             for name, slot in zip(names, slots, strict=True):
-                place(self._tensor(f"{name}.weight"), slot)
-        path = _path(next(iter(layout.router.parts)))
-        router, parent = self._module(path), self._module(path[:-1])
-        return ModuleWeights(
-            Projection(router._parameters["weight"]),
-            Projection(gate_up, gate_up_bias),
-            Projection(down, down_bias),
-            shared,
-            # Llama4's router is called through its parent: see `call_router`.
-            router_module=parent if "forward" in vars(parent) else router,
-            interleaved=layout.gate_up.interleaved,
-        )
+                place(self._half(self._tensor(f"{name}.weight")), slot)
+        return [Projection(gate_up, gate_up_bias), Projection(down, down_bias)]
 
-    def _experts(self, source: FusedSource, shared: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The matrices [E + shared, N, K] of one projection, and their biases."""
-        matrices = self._tensor(source.name)
+    def _fused(self, source: FusedSource, shared: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        matrices = self._half(self._tensor(source.name))
         if shared:
             matrices = with_spare_rows(matrices, shared)
-        bias = self._tensor(f"{source.name}_bias") if source.bias else None
+        bias = self._rounded(self._tensor(f"{source.name}_bias")) if source.bias else None
         return matrices.mT if source.transposed else matrices, bias
