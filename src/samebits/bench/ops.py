@@ -36,6 +36,7 @@ SUITES = {
     "futile-drafts": "speculation:futile_suite",
     "speculation": "speculation:speculation_suite",
     "transformers": "patched:transformers_suite",
+    "training": "training:training_suite",
     "server": "server:server_suite",
     "cpu": "cpu:cpu_suite",
 }
