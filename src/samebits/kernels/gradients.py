@@ -119,12 +119,13 @@ def gate_gradient_kernel(p: GateGradientArgs, s: tl.tuple, c: tl.constexpr) -> N
 def norm_gradient_kernel(p: NormGradientArgs, s: tl.tuple, rows: tl.tensor, c: tl.constexpr) -> None:
     """The blocks take tiles of `block_m` whole rows in turn."""
     width: tl.constexpr = triton.next_power_of_2(c.columns)
+    height: tl.constexpr = c.block_m
     column = tl.arange(0, width)[None, :]
     exists = column < c.columns
     weight = _load(p.weight + column, exists)
-    d_weight = tl.zeros([c.block_m, width], tl.float32)
-    for first in range(tl.program_id(0) * c.block_m, rows, tl.num_programs(0) * c.block_m):
-        row = (first + tl.arange(0, c.block_m)).to(tl.int64)[:, None]
+    d_weight = tl.zeros([height, width], tl.float32)
+    for first in range(tl.program_id(0) * height, rows, tl.num_programs(0) * height):
+        row = (first + tl.arange(0, height)).to(tl.int64)[:, None]
         live = (row < rows) & exists
         x, d_out = _load(p.x + row * s.x[0] + column, live), _load(p.d_out + row * s.d_out[0] + column, live)
         rstd = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) * (1.0 / c.columns) + c.eps)

@@ -10,7 +10,7 @@ from samebits.integrations.trl.rollouts import RolloutTrainer
 
 
 class GRPOTrainer(RolloutTrainer, PatchedTrainer):
-    """`trl.GRPOTrainer`, on a policy that gives each sampled token the log-probability that it was drawn with.
+    """`trl.GRPOTrainer`, whose policy gives each token the log-probability that it was sampled with.
 
     It takes TRL's arguments, and the `llm_options` and `release_memory` of `RolloutTrainer`.
     """
