@@ -55,7 +55,7 @@ def train(trainer_class: type[RolloutTrainer], options: argparse.Namespace) -> l
         per_device_train_batch_size=options.rollouts,
         num_generations=8,
         max_completion_length=16,
-        learning_rate=2e-4 if options.lora else 1e-5,
+        learning_rate=3e-4 if options.lora else 3e-5,
         lr_scheduler_type="constant",
         bf16=True,
         use_cpu=not torch.cuda.is_available(),

@@ -30,6 +30,8 @@ def new_trainer(model, out, device, lora=False, prompts=None, trainer_options=No
         "report_to": "none",
         "disable_tqdm": True,
     }
+    # TRL's default would put the model on a GPU whatever the device.
+    config["model_init_kwargs"] = {"device_map": None, **config.get("model_init_kwargs", {})}
     data = Dataset.from_dict({"prompt": prompts or ["the fox", "and then the other foxes went"] * 4})
     return GRPOTrainer(
         str(model),

@@ -156,7 +156,7 @@ def _patch(model: Any) -> None:
         warnings.warn(
             f"{family} interleaves its gate and up columns, so each pass copies the experts that it runs; "
             "samebits.LLM does not",
-            stacklevel=2,
+            stacklevel=3,
         )
 
     # With the kernels package, transformers turns hub kernels on at loading. Each switch between `train` and

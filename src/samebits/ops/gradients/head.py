@@ -42,7 +42,7 @@ class _Head(torch.autograd.Function):
             chosen[rows] = logits.gather(1, tokens[rows, None])[:, 0]
             if entropy:
                 logits = logits.mul_(scales[rows, None]).softmax(1)
-                entropies[rows] = torch.special.entr(logits, out=logits).sum(1)
+                entropies[rows] = -logits.xlogy_(logits).sum(1)
             del logits
         ctx.entropy = entropy
         ctx.save_for_backward(x, weight, tokens, scales, chosen * scales - scores, entropies)
