@@ -1,6 +1,6 @@
 """GRPO with TRL, in which the trainer gives every token the very log-probability that it was sampled with.
 
-The model learns to answer a sum with the number alone. The data is generated, so a local folder needs no
+The model learns to answer a sum correctly and briefly. The data is generated, so a local folder needs no
 network. Each run writes its figures for every step to a JSON file, and the runs are drawn together.
 `--unpatched` adds a run that samples from the same engine, but trains with transformers' own forward pass.
 
@@ -12,6 +12,7 @@ import argparse
 import json
 import random
 import re
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -98,8 +99,9 @@ for label, trainer_class in {"samebits": GRPOTrainer, "unpatched": RolloutTraine
     if label == "samebits" or options.unpatched:
         rows = runs[label] = train(trainer_class, options)
         (options.out / f"{label}.json").write_text(json.dumps(rows, indent=1))
+        final = statistics.mean(row["reward"] for row in rows[-5:])
         print(
-            f"{label}: the reward went from {rows[0]['reward']:.2f} to {rows[-1]['reward']:.2f}, and the "
+            f"{label}: the reward went from {rows[0]['reward']:.2f} to {final:.2f}, and the "
             f"largest difference in a log-probability was {max(row[DIFFERENCE] for row in rows):.3g}"
         )
 plot(runs, options.out / "grpo.svg")

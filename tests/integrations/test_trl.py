@@ -76,5 +76,5 @@ def test_an_option_that_cannot_be_kept_is_refused_at_once(folder, tmp_path, opti
 def test_dropout_is_refused_at_once(folder, tmp_path):
     with edited_json(folder / "config.json") as config:
         config["attention_dropout"] = 0.1
-    with pytest.raises(ValueError, match="attention_dropout is 0.1"):
+    with pytest.raises(ValueError, match=r"attention_dropout is 0\.1"):
         new_trainer(folder, tmp_path, "cpu")

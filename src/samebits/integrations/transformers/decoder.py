@@ -153,7 +153,8 @@ def _rescaled_forward(decoder: Any, spec: Spec, arguments: dict[str, Any], for_h
 def rescaled_lm_forward(model: Any, /, *args: Any, **arguments: Any) -> Any:
     """A causal LM that would divide its logits by `logits_scaling`, which `LLM` folds into the final norm."""
     # The model's own config keeps its value, to be saved.
-    view, config = object.__new__(class_of(model)), copy.copy(model.config)
+    view: Any = object.__new__(class_of(model))
+    config = copy.copy(model.config)
     config.logits_scaling = 1.0
     vars(view).update(vars(model), config=config)
     return type(view).forward(view, *args, **arguments, samebits_for_head=True)

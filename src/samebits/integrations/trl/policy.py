@@ -17,6 +17,9 @@ _REPLACED = {
 
 
 class PatchedTrainer(trl.GRPOTrainer):
+    model: Any
+    args: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         for option, reason in _REPLACED.items():

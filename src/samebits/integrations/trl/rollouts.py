@@ -37,6 +37,9 @@ class RolloutTrainer(trl.GRPOTrainer):
     after each round of rollouts. `llm` is made at the first round.
     """
 
+    model: Any
+    args: Any
+
     def __init__(
         self,
         *args: Any,

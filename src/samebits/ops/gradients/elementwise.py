@@ -46,7 +46,8 @@ def _launch_by_row(kernel: Any, args: Any, columns: int, *constants: Any) -> boo
     if not args[0].numel() or launch.target_of(args[0].device) is None:
         return False
     grid = len(args[0]), cdiv(columns, BLOCK.value)
-    _plan(kernel, type(args), describe(args), grid, 4, *constants)(args)
+    record: Any = type(args)
+    _plan(kernel, record, describe(args), grid, 4, *constants)(args)
     return True
 
 
