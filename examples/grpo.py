@@ -66,7 +66,9 @@ def train(trainer_class: type[RolloutTrainer], options: argparse.Namespace) -> l
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = trainer_class(options.model, reward, config, sums(1024), peft_config=lora)
+    # The engine speculates only on small batches, and this run is to show that drafts change nothing.
+    engine = {"max_batch": 8}
+    trainer = trainer_class(options.model, reward, config, sums(1024), peft_config=lora, llm_options=engine)
     trainer.train()
     stats = trainer.llm.stats()
     print(f"The engine sampled {stats.generated_tokens} tokens, and {stats.accepted_tokens} were its drafts")

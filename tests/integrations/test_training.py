@@ -324,17 +324,22 @@ def test_real_weights_train_on_their_rollouts_bits(device, name):
     # Granite's experts are most of its weights, and their gradients would double the test's memory.
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.dim() < 3)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
     params = sb.SamplingParams(n=2, max_tokens=6, temperature=0.8, tempered=True, seed=0, ignore_eos=True)
+
+    def roll_out():
+        rollouts = llm.generate("Once upon a time", params)
+        tokens = torch.tensor([x.prompt_token_ids + x.token_ids for x in rollouts], device=device)
+        logprobs = token_logprobs(model, tokens, temperature=0.8)[:, -params.max_tokens :]
+        assert logprobs.tolist() == [x.logprobs for x in rollouts]
+        return tokens, logprobs
+
     with sb.LLM(model, max_batch=2, cache_tokens=256, graphs=False, speculate=False) as llm:
-        for _ in range(2):
-            rollouts = llm.generate("Once upon a time", params)
-            tokens = torch.tensor([x.prompt_token_ids + x.token_ids for x in rollouts], device=device)
-            logprobs = token_logprobs(model, tokens, temperature=0.8)[:, -params.max_tokens :]
-            assert logprobs.tolist() == [x.logprobs for x in rollouts]
-            optimizer.zero_grad()
-            (-logprobs.sum()).backward()
-            optimizer.step()
-            llm.update_weights(model)
+        tokens, before = roll_out()
+        (-before.sum()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        llm.update_weights(model)
+        roll_out()
         after = torch.tensor(llm.score(tokens.tolist(), temperature=0.8))[:, -params.max_tokens :]
-    assert after.sum() > logprobs.sum().item()
+    assert after.sum() > before.sum().item()

@@ -18,9 +18,14 @@ def folder(tmp_path):
 
 
 def test_it_trains_on_the_rollouts_bits_with_speculation_on(folder, tmp_path, device):
-    options = {"llm_options": {"speculate": "lookup"}}
+    options = {"llm_options": {"speculate": "self"}}
     trainer = new_trainer(folder, tmp_path, device, trainer_options=options)
+    assert trainer.evaluate()[f"eval_{DIFFERENCE}"] == 0
+    # Drafts would not pay on so small a model, so they are made to look free.
+    scheduler = trainer.llm.engine.scheduler
+    scheduler.policy = scheduler.policy.free()
     rows = assert_trains_exactly(trainer)
+    assert trainer.llm.stats().accepted_tokens > 0
     # Each of a prompt's completions has a seed of its own.
     assert all(row["frac_reward_zero_std"] == 0 for row in rows)
     assert trainer.evaluate()[f"eval_{DIFFERENCE}"] == 0
