@@ -18,6 +18,7 @@ from samebits.ops.norm import rms_norm
 from samebits.ops.quantize import quantize
 from samebits.ops.sample import logprobs, sample
 from samebits.sampling_params import SamplingParams
+from samebits.text import ToolCall
 
 __all__ = [
     "LLM",
@@ -35,6 +36,7 @@ __all__ = [
     "SamplingParams",
     "Stats",
     "Temperature",
+    "ToolCall",
     "Update",
     "append_kv",
     "attention",

@@ -1,10 +1,12 @@
 """`LLM`: a checkpoint on a device, with text or token ids in and out."""
 
+import asyncio
+import contextlib
 import os
 import queue
 import secrets
 import threading
-from collections.abc import Collection, Generator, Hashable, MutableSet, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Generator, Hashable, MutableSet, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -14,6 +16,9 @@ from samebits.engine.beams import MAX_WIDTH, Beam, Search
 from samebits.engine.engine import CLOSED, Engine, Stats
 from samebits.engine.job import Job, OnUpdate
 from samebits.engine.request import NOT_FINITE, Completion, Request, Update
+from samebits.grammar import GrammarCompiler, Matcher
+from samebits.grammar.compiler import grammar_field
+from samebits.mailbox import Mailbox
 from samebits.models.cache import KV_DTYPES
 from samebits.numerics import fingerprint
 from samebits.ops.checks import need_choice
@@ -22,7 +27,7 @@ from samebits.progress import progress_bar
 from samebits.sampling_params import SamplingParams
 from samebits.settings import as_python, check_flag, check_size
 from samebits.speculation import Speculate, check_speculate, choose_drafting
-from samebits.text import Conversation, Detokenizer, Prompt, PromptEncoder, Vocabulary
+from samebits.text import Conversation, Detokenizer, Prompt, PromptEncoder, Vocabulary, detokenizer_for
 from samebits.text.dates import check_date
 from samebits.text.prompts import NO_TOKENIZER, conversation_list, prompt_list
 
@@ -129,6 +134,10 @@ class LLM:
             self.tokenizer, self.spec.vocabulary, self.context, model.stop_tokens, date
         )
         self._vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer)
+        self._grammars: GrammarCompiler | None = None
+        if self._vocabulary is not None:
+            self._stop_tokens |= self._vocabulary.markers.stop_tokens
+            self._grammars = GrammarCompiler(self._vocabulary, self.spec.vocabulary, self._stop_tokens)
 
     def __enter__(self) -> Self:
         return self
@@ -163,12 +172,29 @@ class LLM:
         progress: bool = False,
         **template: Any,
     ) -> list[Completion]:
-        """Answer each list of {"role", "content"} messages. Other keywords go to the chat template."""
-        prompts = [
-            self._encoder.encode_chat(f"conversations[{i}]", messages, template)
-            for i, messages in enumerate(conversation_list(conversations))
-        ]
-        return self.generate(prompts, params, progress=progress)
+        """Answer each list of {"role", "content"} messages, with reasoning and tool calls set apart.
+
+        `tools`, `tool_choice` and `parallel_tool_calls` are as in OpenAI's API. Other keywords go to the chat
+        template.
+        """
+        return self.generate(self._chat_prompts(conversations, template), params, progress=progress)
+
+    async def agenerate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+        """`generate` for asyncio. Cancelling the task cancels its samples."""
+        updates = self._async_updates(partial(self._all_requests, "prompts", prompts, params), rest=None)
+        requests: list[Request] = []
+        async with contextlib.aclosing(updates):
+            async for job, _ in updates:
+                requests = job.requests
+        return [request.completion() for request in requests]
+
+    async def achat(
+        self, conversations: Conversation | Sequence[Conversation], params: Params = None, **template: Any
+    ) -> list[Completion]:
+        """`chat` for asyncio."""
+        return await self.agenerate(
+            await asyncio.to_thread(self._chat_prompts, conversations, template), params
+        )
 
     def chat_prompt(self, messages: Conversation, **template: Any) -> list[int]:
         """The token ids that `chat` would continue. Any method answers this very list as `chat` does."""
@@ -240,6 +266,20 @@ class LLM:
 
         return updates()
 
+    async def astream(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> AsyncGenerator[Update, None]:
+        """`stream` for asyncio. Updates that arrive while the reader is busy are joined."""
+        updates = self._async_updates(partial(self._requests, "prompt", prompt, params), rest=lambda: 0)
+        async with contextlib.aclosing(updates):
+            async for _, update in updates:
+                yield update
+
+    def prepare_grammars(self) -> None:
+        """Index the vocabulary now, which the first request with a grammar would otherwise wait for."""
+        if self._grammars is not None:
+            self._grammars.prepare()
+
     def beam_search(
         self,
         prompt: Prompt,
@@ -256,6 +296,8 @@ class LLM:
             raise ValueError(f"length_penalty is {length_penalty!r}; it must be a number from -16 to 16")
         params = SamplingParams(max_tokens=max_tokens, stop_token_ids=stop_token_ids, ignore_eos=ignore_eos)
         (request,) = self._requests("prompt", prompt, params)
+        if request.matcher:
+            raise ValueError("prompt has tools that need a grammar, which beam search cannot follow")
         engine = self.engine
         search = Search(
             request.prompt, width, request.budget, length_penalty, request.stops, engine.loop.check_cancelled
@@ -344,16 +386,7 @@ class LLM:
     def _run(self, name: str, prompts: Any, params: Params, progress: bool) -> list[Completion]:
         """Check every prompt before any runs. A caller that is interrupted leaves nothing behind."""
         check_flag("progress", progress)
-        prompts = prompt_list(name, prompts)
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise ValueError(
-                f"params has {len(each)} entries; it must have one for each of {len(prompts)} prompts"
-            )
-        samples = [
-            self._requests(f"{name}[{i}]", *pair) for i, pair in enumerate(zip(prompts, each, strict=True))
-        ]
-        job = Job(self.engine.loop, [request for requests in samples for request in requests])
+        job = Job(self.engine.loop, self._all_requests(name, prompts, params))
         with self.engine.loop.started(job):
             if progress:
                 with progress_bar(total := len(job.requests)) as show:
@@ -361,6 +394,35 @@ class LLM:
                         show(total - len(job.unfinished))
                     show(total)
             return job.result()
+
+    async def _async_updates(
+        self, make_requests: Callable[[], list[Request]], rest: Callable[[], float] | None
+    ) -> AsyncGenerator[tuple[Job, Update], None]:
+        """Tokenizing and compiling a grammar are slow, so the requests are made off the event loop."""
+        requests = await asyncio.to_thread(make_requests)
+        mailbox = Mailbox(len(requests), rest)
+        job = Job(self.engine.loop, requests, mailbox.receive)
+        with self.engine.loop.started(job, wait=False):
+            async for _, update in mailbox.updates():
+                if job.error is not None:
+                    raise job.error
+                yield job, update
+
+    def _chat_prompts(self, conversations: Any, template: dict[str, Any]) -> list[list[int]]:
+        return [
+            self._encoder.encode_chat(f"conversations[{i}]", messages, template)
+            for i, messages in enumerate(conversation_list(conversations))
+        ]
+
+    def _all_requests(self, name: str, prompts: Any, params: Params) -> list[Request]:
+        prompts = prompt_list(name, prompts)
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise ValueError(
+                f"params has {len(each)} entries; it must have one for each of {len(prompts)} prompts"
+            )
+        pairs = enumerate(zip(prompts, each, strict=True))
+        return [request for i, pair in pairs for request in self._requests(f"{name}[{i}]", *pair)]
 
     def _requests(self, name: str, prompt: Any, params: Any, cache_scope: Hashable = None) -> list[Request]:
         """One for each sample."""
@@ -379,14 +441,23 @@ class LLM:
             raise ValueError(f"logit_bias has token {token}; the model's ids are from 0 to {size - 1}")
         if p.min_tokens and all(token in stops for token in range(size)):
             raise ValueError(f"min_tokens is {p.min_tokens}, but every token is a stop token")
+        if self._grammars is None and (field := grammar_field(ids, p)):
+            raise ValueError(f"{field} is given, but {NO_TOKENIZER}")
+        grammar = self._grammars and self._grammars.compile(ids, p)
         return [
-            Request(ids, p, budget, seed, index, stops, self._detokenizer(ids, p), scope)
+            Request(
+                ids,
+                p,
+                budget,
+                seed,
+                index,
+                stops,
+                self._detokenizer(ids, p),
+                scope,
+                grammar and Matcher(grammar),
+            )
             for index in range(p.n)
         ]
 
     def _detokenizer(self, prompt: list[int], params: SamplingParams) -> Detokenizer | None:
-        if self._vocabulary is None:
-            return None
-        return Detokenizer(
-            self._vocabulary, prompt, params.stop, params.skip_special_tokens, params.min_tokens
-        )
+        return None if self._vocabulary is None else detokenizer_for(self._vocabulary, prompt, params)

@@ -28,6 +28,8 @@ class ProcessArgs(NamedTuple):
     repetition_penalty: Any
     tokens: Any = None  # contiguous [S, nodes] drafts. The words count a sequence's first node already.
     mask: Any = None  # None for a chain
+    allowed: Any = None  # [masks, words]: a grammar's bit for each token, from the lowest bit of a word
+    allowed_row: Any = None  # [R]: a row's index into `allowed`, or -1 if it may pick any token
 
 
 class CountArgs(NamedTuple):

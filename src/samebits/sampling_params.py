@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, NamedTuple
 
+from samebits.json_schema import check_json_schema, check_regex
 from samebits.logit_bias import check_logit_bias
 from samebits.settings import as_python, check_flag, check_number, check_setting, check_size
 
@@ -57,7 +58,8 @@ class SamplingParams:
     """How to continue one prompt. The default is greedy; the filters are those of `samebits.sample`.
 
     `logit_bias`, `repetition_penalty`, `frequency_penalty`, `presence_penalty` and `min_tokens` change the
-    logits in that order, ahead of the temperature. They decide the pick, and never a log-probability.
+    logits in that order, ahead of the temperature. Then `json_schema` or `regex` masks the tokens that
+    cannot continue the answer. They all decide the pick, and never a log-probability.
     """
 
     # It may be 0 with `prompt_logprobs`.
@@ -85,6 +87,10 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = _field(
         None, check_logit_bias, 'Add to the logits of these token ids, as in {"13": -100}.'
     )
+    json_schema: Mapping[str, Any] | None = _field(
+        None, check_json_schema, 'The answer is JSON that fits this schema, as in {"type": "object"}.'
+    )
+    regex: str | None = _field(None, check_regex, "The whole answer matches this regular expression.")
     seed: int | None = _field(None, _check_seed, "Drawn, and shown, if not given.")
     # The number of samples of the prompt.
     n: int = _field(1, check_size)
@@ -109,6 +115,12 @@ class SamplingParams:
             raise ValueError(
                 f"min_tokens is {self.min_tokens}; it must be at most max_tokens, which is {self.max_tokens}"
             )
+        if self.json_schema is not None and self.regex is not None:
+            raise ValueError("regex and json_schema are both given; an answer can follow only one")
+
+    @property
+    def structured(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
 
 
 FIELDS: dict[str, Field] = {

@@ -77,9 +77,10 @@ def test_penalties(arch):
     with compiling_for(arch) as kernels:
         one = torch.ones(1, 1, dtype=torch.int32)
         for drafted in (None, drafts.Drafts(one), drafts.Drafts(one, one)):
-            slots.process(rows, torch.zeros(1, 50000), drafted)
+            slots.process(rows, torch.zeros(1, 50000), drafted, masked=True)
+        slots.process(rows, torch.zeros(1, 50000))
         slots.commit(rows, rows.outcomes[:, None])
-    assert len(kernels) == 4
+    assert len(kernels) == 5
     for kernel in kernels:
         ahead, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
         assert ("ld.global" not in ahead) == bool(wait) == (arch >= 90)

@@ -3,10 +3,12 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 import samebits as sb
+from samebits.grammar import Masks
 from samebits.logit_bias import MAX_BIAS_VALUES
 from samebits.ops.drafts import Drafts
 from samebits.penalty_args import MAX_COUNT
@@ -94,3 +96,17 @@ def test_committed_tokens_count_as_if_the_slot_were_loaded_again(earlier, device
     logits = torch.randn(2, VOCABULARY, device=device)
     want = logits_after(request_of(params, PROMPT, output + new), logits[:1], device)
     assert torch.equal(slots.process(rows, logits)[0], want)
+
+
+def test_a_grammars_mask_bars_tokens_after_the_penalties_and_only_in_its_rows(device):
+    requests = [request_of(p, PROMPT, OUTPUT, slot=i) for i, p in enumerate([ALL, ALL, sb.SamplingParams()])]
+    slots, rows = loaded(requests, VOCABULARY, device), rows_of(requests, device)
+    logits, allowed = torch.randn(3, VOCABULARY, device=device), torch.rand(2, 35 * 32) < 0.5
+    words = np.packbits(allowed.numpy(), 1, bitorder="little").view(np.int32)
+    free = slots.process(rows, logits).clone()
+    slots.masks.load({2: Masks([0], words[:1]), 0: Masks([0], words[1:])})
+    want = free.clone()
+    want[[2, 0]] = free[[2, 0]].masked_fill(~allowed[:, :VOCABULARY].to(device), -torch.inf)
+    assert torch.equal(slots.process(rows, logits, masked=True), want)
+    slots.masks.load({})
+    assert torch.equal(slots.process(rows, logits, masked=True), free)

@@ -140,3 +140,11 @@ def test_requests_that_outlast_the_grace_period_get_an_error(llm, monkeypatch):
     assert (whole.status, whole.json["error"]["code"]) == (503, "shutting_down")
     assert list(map(json.loads, stream.events)) == [whole.json]
     wait_until(lambda: is_idle(llm))
+
+
+def test_headers_that_never_end_are_cut_off(server):
+    with server.connect() as connection, pytest.raises(OSError):
+        connection.sock.sendall(b"GET /health HTTP/1.1\r\nX-Long: ")
+        for _ in range(1000):
+            connection.sock.sendall(b"a" * (64 << 10))
+    assert server.call("/health").status == 200

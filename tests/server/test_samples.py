@@ -9,8 +9,9 @@ import samebits as sb
 
 pytest.importorskip("fastapi")
 
+from samebits.mailbox import MAX_JOINED
 from samebits.server.orders import Order
-from samebits.server.samples import MAX_JOINED, Samples
+from samebits.server.samples import Samples
 
 HOUR = 3600.0
 
@@ -30,7 +31,7 @@ def run(scene, rest, n=1):
             done = sb.Completion("", [], [], "length", 0, [1]) if last else None
             callbacks[0](sb.Update(index, f"{token} ", [token], [-token], [[(token, 0.0)]], done))
 
-        updates = aiter(samples)
+        updates = samples.updates()
         await asyncio.wait_for(scene(send, lambda: asyncio.ensure_future(anext(updates))), 60)
 
     asyncio.run(main())

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.serving import CHAT, COMPLETIONS, serving
 
 from samebits.server import json_text  # isort: skip
-from samebits.server.bodies import Strict  # isort: skip
+from samebits.server.bodies import Whole  # isort: skip
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("server")]
 
@@ -35,13 +35,13 @@ def test_items_are_counted_exactly_and_pieces_add_up_to_the_whole(value):
     text, count = json.dumps(value).encode(), items(value)
     assert json_text.has_more_items(text, count - 1) and not json_text.has_more_items(text, count)
     with mock.patch.object(json_text, "SLICE", 2):
-        assert json_text.dump_long({"choices": [value]}) == json_text.dump({"choices": [value]})
+        assert b"".join(json_text.dump_long({"choices": [value]})) == json_text.dump({"choices": [value]})
 
 
 def test_no_call_encodes_more_than_a_slice():
     answer = {"choices": [{"logprobs": {"tokens": ["a"] * 10_000}}] * 10}
     with mock.patch.object(json_text, "_encode", wraps=json_text._encode) as encode:
-        assert json.loads(json_text.dump_long(answer)) == answer
+        assert json.loads(b"".join(json_text.dump_long(answer))) == answer
     assert max(len(call.args[0]) for call in encode.call_args_list) == json_text.SLICE
 
 
@@ -55,7 +55,7 @@ def test_no_call_encodes_more_than_a_slice():
     ],
 )
 def test_a_body_of_too_many_items_is_refused_unparsed(server, path, make):
-    with mock.patch.object(Strict, "model_validate_json") as parse:
+    with mock.patch.object(Whole, "model_validate_json") as parse:
         got = server.call(path, make())
     assert got.status == 400 and "at most 200000 strings" in got.json["error"]["message"] and not parse.called
 

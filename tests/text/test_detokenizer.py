@@ -6,7 +6,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from samebits.text import ChatPrompt, Detokenizer, Vocabulary
+from samebits import SamplingParams
+from samebits.text import ChatPrompt, Detokenizer, Vocabulary, detokenizer_for
+from samebits.text.answer_format import AnswerFormat
 from tests.support.tokenizers import (
     CHANNEL_MARKERS,
     KINDS,
@@ -18,6 +20,7 @@ from tests.support.tokenizers import (
 )
 
 LETTERS = "ab the\né猫🦊\r\ufffd"
+PREFILLED = AnswerFormat(new_turn=False)
 SEEDED = settings(max_examples=120, derandomize=True, deadline=None)
 
 
@@ -29,7 +32,8 @@ def tokenizer(request):
 def pieces_of(tokenizer, prompt, tokens, stops=(), **options):
     """The streamed pieces, which are checked against the text of a detokenizer that is read at the end."""
     vocabulary, pieces = Vocabulary(tokenizer), []
-    streamed, whole = (Detokenizer(vocabulary, prompt, stops, **options) for _ in range(2))
+    params = SamplingParams(stop=stops, **options)
+    streamed, whole = (detokenizer_for(vocabulary, prompt, params) for _ in range(2))
     for token in tokens:
         streamed.add(token)
         pieces.append(streamed.take())
@@ -126,7 +130,7 @@ def test_only_a_new_turn_loses_sentencepieces_space(kind, answer):
     tokenizer = kind()
     prompt, tokens = tokenizer.encode("hi[INST]"), [tokenizer.bos_token_id, *plain_ids(tokenizer, " the end")]
     assert text_of(tokenizer, ChatPrompt(prompt), tokens)[0] == answer
-    assert text_of(tokenizer, ChatPrompt(prompt, new_turn=False), tokens)[0] == " the end"
+    assert text_of(tokenizer, ChatPrompt(prompt, PREFILLED), tokens)[0] == " the end"
     assert text_of(tokenizer, prompt + prompt[-1:] * 20, tokens)[0] == " the end"
 
 
@@ -142,7 +146,7 @@ def test_channels_never_run_together():
 
     assert answer(ChatPrompt(prompt), reasoning + final + "<|return|>", "Hmm") == "Yes"
     assert answer(ChatPrompt(prompt), reasoning + remark + final) == "First\n\nYes"
-    assert answer(ChatPrompt(prompt + plain_ids(tokenizer, final), new_turn=False), ", it is") == ", it is"
+    assert answer(ChatPrompt(prompt + plain_ids(tokenizer, final), PREFILLED), ", it is") == ", it is"
     assert answer(ChatPrompt(prompt), reasoning + final, skip_special_tokens=False) == reasoning + final
     assert answer(prompt, reasoning + final) == reasoning + final
 

@@ -8,7 +8,8 @@ import pytest
 
 import samebits as sb
 from samebits.server.answers import ChatAnswer, CompletionAnswer, Served
-from samebits.server.bodies import ChatBody, CompletionBody
+from samebits.server.bodies import CompletionBody
+from samebits.server.chats import ChatBody
 from samebits.server.errors import ApiError
 from samebits.server.logprobs import Speller
 from tests.support.checkpoints import save_tiny
@@ -122,5 +123,5 @@ def test_the_bytes_of_tokens_add_up_to_characters(llm):
     tokens = plain_ids(llm.tokenizer, " the") + byte_ids(llm.tokenizer, "🦊".encode())
     body = ChatBody.parse(json.dumps({"messages": MESSAGES, "logprobs": True}).encode())
     answer = ChatAnswer(Served("tiny", llm, Speller(llm)), body).whole([completion(llm, "a", tokens, "")])
-    entries = answer["choices"][0]["logprobs"]["content"]
+    entries = answer["choices"][0]["logprobs"]["content"][:]
     assert b"".join(bytes(entry["bytes"]) for entry in entries) == " the🦊".encode()

@@ -30,6 +30,7 @@ SUITES = {
     "experts-4bit": "experts:four_bit_suite",
     "sampling": "sampling:sampling_suite",
     "penalties": "penalties:penalties_suite",
+    "grammar": "grammars:grammar_suite",
     "tensor-parallel": "tensor_parallel:tensor_parallel_suite",
     "host": "host:host_suite",
     "draft-step": "speculation:draft_step_suite",

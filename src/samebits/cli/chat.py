@@ -8,16 +8,19 @@ from typing import Annotated
 import typer
 
 from samebits import LLM, SamplingParams
-from samebits.cli.generate import show_drawn_seed
+from samebits.cli.generate import cause_of, show_drawn_seed
 from samebits.cli.inputs.entry import located
 from samebits.cli.options import EngineOptions, SamplingOptions
-from samebits.engine.request import NOT_FINITE
 
 
 def chat(
     engine: EngineOptions,
     sampling: SamplingOptions,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    think: Annotated[
+        bool | None,
+        typer.Option(help="Whether a model that can reason does so. By default as its template says."),
+    ] = None,
 ) -> None:
     """Talk to a model, a line a turn. /clear starts afresh, Ctrl-C cuts an answer short, and Ctrl-D ends."""
     # A bad option is refused before the model loads.
@@ -27,10 +30,13 @@ def chat(
         # A model that cannot chat is refused before anything is typed.
         with located(engine.model):
             llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])
-        _converse(llm, opening, sampling.params(**llm.sampling_defaults))
+        switches = {} if think is None else {"enable_thinking": think, "thinking": think}
+        _converse(llm, opening, sampling.params(**llm.sampling_defaults), switches)
 
 
-def _converse(llm: LLM, opening: list[dict[str, str]], params: SamplingParams) -> None:
+def _converse(
+    llm: LLM, opening: list[dict[str, str]], params: SamplingParams, switches: dict[str, bool]
+) -> None:
     messages = opening
     for line in _lines():
         if line == "/clear":
@@ -38,7 +44,8 @@ def _converse(llm: LLM, opening: list[dict[str, str]], params: SamplingParams) -
             continue
         asked = [*messages, {"role": "user", "content": line}]
         try:
-            messages = [*asked, {"role": "assistant", "content": _answer(llm, asked, params)}]
+            text = _answer(llm, llm.chat_prompt(asked, **switches), params)
+            messages = [*asked, {"role": "assistant", "content": text}]
         except ValueError as error:
             if not sys.stdin.isatty():
                 raise
@@ -56,17 +63,21 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _answer(llm: LLM, messages: list[dict[str, str]], params: SamplingParams) -> str:
-    text, done = "", None
-    stream = llm.stream(llm.chat_prompt(messages), params)
+def _answer(llm: LLM, prompt: list[int], params: SamplingParams) -> str:
+    """Reasoning goes to standard error, so that standard output has only answers."""
+    text, done, reasoned = "", None, False
+    stream = llm.stream(prompt, params)
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(stream):
         for update in stream:
+            reasoned |= bool(update.reasoning)
+            gap = "\n\n" if reasoned and not text and (update.text or update.completion) else ""
+            print(update.reasoning, end=gap, file=sys.stderr, flush=True)
             print(update.text, end="", flush=True)
             text, done = text + update.text, update.completion
     print(flush=True)
     if done is not None:
         if done.finish_reason == "error":
-            raise ValueError(NOT_FINITE)
+            raise ValueError(cause_of(done))
         if done.finish_reason == "length":
             print("cut short by --max-tokens or the end of the context", file=sys.stderr)
         show_drawn_seed(params, done)

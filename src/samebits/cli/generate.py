@@ -73,7 +73,7 @@ def generate(
             entry.check(llm)
         failed = _write_lines(llm, entries, out) if source or output else _print_texts(llm, entries)
     if failed:
-        raise ValueError(f"{entries[min(failed)].place}: {NOT_FINITE}")
+        raise ValueError(f"{entries[min(failed)].place}: {failed[min(failed)]}")
 
 
 def _is_same_file(source: Path, output: Path) -> bool:
@@ -81,10 +81,10 @@ def _is_same_file(source: Path, output: Path) -> bool:
     return output.is_file() and source.exists() and output.samefile(source)
 
 
-def _write_lines(llm: LLM, entries: Sequence[Entry], output: Output) -> set[int]:
-    """Returns the indices of the prompts that failed, in this run or in the one that it resumes."""
+def _write_lines(llm: LLM, entries: Sequence[Entry], output: Output) -> dict[int, str]:
+    """Returns the cause by index for each prompt that failed, in this run or in the one that it resumes."""
     finished = read_finished(output.earlier_lines(), output.name, entries, llm)
-    total, failed = sum(entry.params.n for entry in entries), set(finished.failed)
+    total, failed = sum(entry.params.n for entry in entries), dict(finished.failed)
     output.start(keep=finished.size)
     if finished.needs_newline:
         output.write(b"\n")
@@ -100,7 +100,7 @@ def _write_lines(llm: LLM, entries: Sequence[Entry], output: Output) -> set[int]
             output.write(result_line(index, entries[index], done, llm))
             show(count)
             if done.finish_reason == "error":
-                failed.add(index)
+                failed[index] = cause_of(done)
     return failed
 
 
@@ -113,13 +113,20 @@ def _show_resumption(finished: Finished, total: int, llm: LLM) -> None:
         )
 
 
-def _print_texts(llm: LLM, entries: Sequence[Entry]) -> set[int]:
-    """Returns the indices of the prompts that failed."""
+def _print_texts(llm: LLM, entries: Sequence[Entry]) -> dict[int, str]:
+    """Returns the cause by index for each prompt that failed."""
     ordered = sorted(as_finished(llm, entries, Finished()), key=lambda result: result.prompt_index)
+    for _, done in ordered:
+        if done.reasoning:
+            print(done.reasoning, end="\n\n", file=sys.stderr)
     print(*(done.text for _, done in ordered), sep="\n\n", flush=True)
     for index, done in ordered:
         show_drawn_seed(entries[index].params, done)
-    return {index for index, done in ordered if done.finish_reason == "error"}
+    return {index: cause_of(done) for index, done in ordered if done.finish_reason == "error"}
+
+
+def cause_of(failed: Completion) -> str:
+    return failed.grammar_error or NOT_FINITE
 
 
 def show_drawn_seed(params: SamplingParams, done: Completion) -> None:

@@ -67,7 +67,7 @@ def _add_settings(group: type) -> type:
             reading: dict[str, Any] = {}
             if name == "stop":
                 kind = list[str]
-            elif name == "logit_bias":
+            elif name in ("logit_bias", "json_schema"):
                 kind, reading = dict, {"parser": _json, "metavar": "JSON"}
             option = typer.Option(help=field.option, rich_help_panel="Sampling", **reading)
             annotations[name] = Annotated[kind | None, option]

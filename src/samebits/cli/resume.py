@@ -10,7 +10,8 @@ from typing import Any
 
 from samebits import LLM
 from samebits.cli.inputs.entry import Entry, located
-from samebits.cli.results import FORMAT_VERSION, LINE_START, changed_settings
+from samebits.cli.results import FORMAT_VERSION, LINE_START, line_settings
+from samebits.engine.request import NOT_FINITE
 
 REQUIRED = {
     "index": int,
@@ -33,7 +34,7 @@ class Finished:
 
     samples: set[tuple[int, int]] = field(default_factory=set)
     seeds: dict[int, int] = field(default_factory=dict)
-    failed: set[int] = field(default_factory=set)
+    failed: dict[int, str] = field(default_factory=dict)  # each with its cause
     fingerprints: set[str | None] = field(default_factory=set)  # Lines of version 1 have None.
     size: int = 0  # These bytes are whole lines, and any that follow are a torn one.
     needs_newline: bool = False
@@ -63,7 +64,7 @@ def read_finished(lines: Iterable[bytes], name: str, entries: Sequence[Entry], l
             if finished.seeds.setdefault(index, result["seed"]) != result["seed"]:
                 raise ValueError(f"it is of another run: an earlier sample of index {index} has another seed")
             if result["finish_reason"] == "error":
-                finished.failed.add(index)
+                finished.failed[index] = result.get("grammar_error") or NOT_FINITE
             elif not rescored and result["token_ids"] and result.get("fingerprint") == llm.fingerprint:
                 _check_bits(result, entries[index], llm)
                 rescored = True
@@ -117,7 +118,7 @@ def _check_request(result: dict[str, Any], entry: Entry) -> None:
             raise ValueError(f"it is of another input: its {name} is not that of {entry.place}")
     if not _is_version_1(result):
         # The round trip turns tuples into lists, as in the file.
-        then, now = dict(result.get("settings", {})), json.loads(json.dumps(changed_settings(params)))
+        then, now = dict(result.get("settings", {})), json.loads(json.dumps(line_settings(entry)))
         for name in sorted(then.keys() | now.keys()):
             if then.get(name) != now.get(name):
                 was, wanted = (settings.get(name, "the default") for settings in (then, now))

@@ -1,4 +1,4 @@
-"""Penalties, biases and the ban on stop tokens, a row at a time, with the kernels' float32 operations."""
+"""Penalties, biases and bans on tokens, a row at a time, with the kernels' float32 operations."""
 
 import torch
 
@@ -29,6 +29,10 @@ def process(a: ProcessArgs) -> None:
         if a.length[row] < a.min_length[row]:
             x.masked_fill_(words & IS_STOP != 0, -torch.inf)
         a.out[row] = x
+    for row, index in enumerate(() if a.allowed is None else a.allowed_row.tolist()):
+        if index >= 0:
+            bits = a.allowed[index, :, None] >> torch.arange(32, dtype=torch.int32) & 1
+            a.out[row].masked_fill_(bits.view(-1)[: a.out.shape[1]] == 0, -torch.inf)
 
 
 def count(a: CountArgs) -> None:

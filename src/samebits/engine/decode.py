@@ -1,8 +1,8 @@
 """A decode step on the device, from the last tokens to the next ones.
 
 A step drafts, runs the model, processes the logits, samples and commits. Only a step in which some sequence
-has penalties, a bias or `min_tokens` processes its logits. The work is cut into stages, each of which can be
-a CUDA graph, so that steps share the graphs of the model's passes, which are slow to capture.
+has penalties, a bias, `min_tokens` or a grammar processes its logits. The work is cut into stages, each of
+which can be a CUDA graph, so that steps share the graphs of the model's passes, which are slow to capture.
 """
 
 from collections.abc import Callable, Sequence
@@ -66,8 +66,12 @@ class DecodeStep:
             return self._rows.outcomes[:size, None]
         return self._outcomes[: size * form.nodes].unflatten(0, (size, form.nodes))
 
+    def drafts(self, size: int, form: DraftShape) -> torch.Tensor:
+        """[size, nodes]: each sequence's last token, and then its drafts."""
+        return self._tokens[: size * form.nodes].view(size, form.nodes)
+
     def stages(self, shape: Shape) -> list[Stage]:
-        """A step's, in order. Only the last one depends on `shape.process`."""
+        """A step's, in order. Only the last depends on `shape.process`, and it follows the model's pass."""
         size, form, _, process = shape
         if not form.drafts:
             # Nothing else in a plain step depends on its pick, so processed logits simply pick again.
@@ -79,6 +83,7 @@ class DecodeStep:
         return [
             *begin,
             *passes,
+            Stage(DecodeStep._draft, Shape(size, form)),
             Stage(DecodeStep._check, Shape(size, form)),
             Stage(DecodeStep._commit, shape),
         ]
@@ -103,18 +108,24 @@ class DecodeStep:
     def _extend(self, rows: Rows, shape: Shape, warmup: bool) -> None:
         self._drafters[shape.form.source].extend(rows, self.slots.process, warmup)
 
-    def _check(self, rows: Rows, shape: Shape, warmup: bool) -> None:
-        """Find the model's logits after every node."""
+    def _draft(self, rows: Rows, shape: Shape, warmup: bool) -> None:
+        """This is a stage apart, so that the host can read the drafts while the model checks them."""
         drafted, batch = self._drafted(rows, shape.form)
         self._drafters[shape.form.source].draft(rows, shape.form, drafted.tokens, warmup)
         torch.add(rows.field("length"), rows.field("live"), alpha=shape.form.nodes, out=batch.seq_lens)
+
+    def _check(self, rows: Rows, shape: Shape, warmup: bool) -> None:
+        """Find the model's logits after every node."""
+        drafted, batch = self._drafted(rows, shape.form)
         self._forward(drafted.tokens.flatten(), batch, warmup)
 
     def _commit(self, rows: Rows, shape: Shape, warmup: bool) -> None:
         """Sample after every node as plain decoding would, and advance along each path of right drafts."""
         drafted, batch = self._drafted(rows, shape.form)
         nodes, logits = rows.branched(drafted), self.logits[: drafted.tokens.numel()]
-        nodes.sample(logits, self.slots.process(nodes, logits, drafted) if shape.process else None)
+        nodes.sample(
+            logits, self.slots.process(nodes, logits, drafted, masked=True) if shape.process else None
+        )
         outcomes = self.outcomes(shape.size, shape.form)
         state = rows.field("token"), rows.field("length"), rows.field("key")
         drafts.accept(drafted, nodes.outcomes, nodes.field("key"), *state, outcomes)
@@ -133,7 +144,7 @@ class DecodeStep:
         size = len(rows.words)
         mask = self._masks[form][:size] if form.tree else None
         batch = Batch(self._seq_lens[:size], rows.page_table, self._starts[form][: size + 1], form.nodes)
-        drafted = Drafts(self._tokens[: size * form.nodes].view(size, form.nodes), mask)
+        drafted = Drafts(self.drafts(size, form), mask)
         return drafted, batch if mask is None else batch._replace(draft_mask=mask.view(-1, 1))
 
     def _forward(self, tokens: torch.Tensor, batch: Batch, warmup: bool) -> torch.Tensor:

@@ -80,7 +80,7 @@ class Engine:
 
     def stats(self) -> Stats:
         s = self.scheduler
-        waiting = self.loop.unseen + len(s.waiting)
+        waiting = self.loop.unseen + len(s.waiting) + len(s.parked)
         return Stats(len(s.running), waiting, s.pool.pages, s.pool.free, **dict(s.counts))
 
     def release_cache(self) -> None:

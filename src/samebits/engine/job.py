@@ -56,10 +56,9 @@ class Job(Task):
         if completion is None and not request.tokens[new]:
             return
         self.unfinished[request] = len(request.tokens)
-        text = request.text.take() if request.text else ""
-        update = Update(
-            request.index, text, request.tokens[new], request.logprobs[new], request.top[new], completion
-        )
+        text, parts = (request.text.take(), request.text.take_parts()) if request.text else ("", ("", ()))
+        tokens, logprobs, top = request.tokens[new], request.logprobs[new], request.top[new]
+        update = Update(request.index, text, tokens, logprobs, top, completion, *parts)
         try:
             on_update(update)
         except BaseException as error:  # One caller's fault must not stop the others' requests.

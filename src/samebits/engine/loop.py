@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Any, TypeVar
 
 import torch
@@ -11,11 +12,13 @@ import torch
 from samebits.cpu.openmp import release_workers
 from samebits.engine.job import Job, detached
 from samebits.engine.request import Request
-from samebits.engine.runner import Runner
+from samebits.engine.runner import AwaitingMasks, Runner
 from samebits.engine.scheduler import Pending, Prefill, Scheduler
 from samebits.engine.worker import Task, Worker
 
 T = TypeVar("T")
+# While the only requests left wait for their masks, the inbox is looked at this often.
+POLL_SECONDS = 0.001
 
 
 class _Call(Task):
@@ -109,16 +112,27 @@ class Loop:
             self._receive(arrived)
             if step := self._scheduler.next_step():
                 runner = self.need_runner()
-                in_flight.append(runner.prefill(*step) if isinstance(step, Prefill) else runner.decode(*step))
+                sent = runner.prefill(*step) if isinstance(step, Prefill) else runner.decode(*step)
+                if isinstance(sent, AwaitingMasks):
+                    while in_flight:
+                        self._collect(in_flight.popleft())
+                    sent = sent.finish(self._scheduler.set_aside)
+                in_flight.append(sent)
             elif not in_flight:
-                if not self._queued:
+                if parked := self._scheduler.parked:
+                    futures.wait(parked.values(), POLL_SECONDS, futures.FIRST_COMPLETED)
+                elif self._queued:
+                    self._run_call(self._queued.popleft())
+                else:
                     return
-                self._run_call(self._queued.popleft())
                 continue
             if not step or len(in_flight) > self.lookahead:
-                for result in in_flight.popleft()():
-                    self._scheduler.accept(result)
-                    self._report(result.request)
+                self._collect(in_flight.popleft())
+
+    def _collect(self, step: Pending) -> None:
+        for result in step():
+            self._scheduler.accept(result)
+            self._report(result.request)
 
     def _receive(self, arrived: deque[Task]) -> None:
         """Each task is new or newly cancelled. Afterwards the queue is empty, or a call is at its head."""

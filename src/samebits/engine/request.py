@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from samebits.engine.draft_record import DraftRecord
+from samebits.grammar import Matcher
 from samebits.sampling_params import SamplingParams
-from samebits.text import Detokenizer
+from samebits.text import Detokenizer, ToolCall
 
 NOT_FINITE = "the model's logits are not finite, as when float16 overflows"
 
@@ -19,7 +20,7 @@ class Completion:
     text: str  # without the stop token or string; empty if the checkpoint has no tokenizer
     token_ids: list[int]  # with the stop token
     logprobs: list[float]  # one for each of `token_ids`
-    finish_reason: str  # "stop", "length", "cancelled", or "error" if the logits were not finite
+    finish_reason: str  # "stop", "length", "cancelled", or "error"
     seed: int
     prompt_token_ids: list[int]
     index: int = 0  # which of the `n` samples
@@ -28,6 +29,18 @@ class Completion:
     prompt_top_logprobs: list[Top] = field(default_factory=list)
     # Prompt tokens found in the cache. This alone depends on other requests, so equality ignores it.
     cached_tokens: int = field(default=0, compare=False)
+    reasoning: str = ""  # In a chat, this and the tool calls are not part of `text`.
+    reasoning_tokens: int = 0  # the first of `token_ids`, up to the reasoning's last
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    grammar_error: str = ""  # If an "error" has none, the logits were not finite.
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as an assistant's message, to add to the conversation."""
+        parts = {"reasoning_content": self.reasoning, "tool_calls": [c.as_dict() for c in self.tool_calls]}
+        return {"role": "assistant", "content": self.text} | {
+            key: part for key, part in parts.items() if part
+        }
 
 
 class Update(NamedTuple):
@@ -39,6 +52,8 @@ class Update(NamedTuple):
     logprobs: list[float]
     top_logprobs: list[Top]
     completion: Completion | None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # each of which comes whole
 
 
 @dataclass(eq=False)
@@ -53,6 +68,7 @@ class Request:
     stops: frozenset[int] = frozenset()
     text: Detokenizer | None = None
     scope: Hashable = None  # it shares pages only with requests of the same scope
+    matcher: Matcher | None = None  # its place in its grammar
     caller: Hashable = None
 
     tokens: list[int] = field(default_factory=list)
@@ -117,4 +133,8 @@ class Request:
             list(self.prompt_logprobs),
             [list(top) for top in self.prompt_top],
             self.cached or 0,
+            self.text.reasoning if self.text else "",
+            self.text.reasoning_tokens if self.text else 0,
+            self.text.tool_calls if self.text else [],
+            self.matcher.error if self.matcher and self.finish_reason == "error" else "",
         )

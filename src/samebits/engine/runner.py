@@ -1,8 +1,9 @@
-"""Sending steps to the device. Nothing here waits for it, except collecting a step's results."""
+"""Sending steps to the device. Nothing here waits for it, except for results and a grammar's drafts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +12,7 @@ from samebits.engine.decode import DecodeStep, Stage
 from samebits.engine.draft_policy import PLAIN, DraftPolicy, DraftShape
 from samebits.engine.drafters.base import Drafter
 from samebits.engine.graphs import Shape
+from samebits.engine.masks import first_masks, step_masks
 from samebits.engine.prefill import PrefillStep
 from samebits.engine.request import Request
 from samebits.engine.rows import Rows
@@ -44,6 +46,16 @@ def _sampled(
     return results
 
 
+class AwaitingMasks(NamedTuple):
+    """A decode step that has been sent but for its picks, whose masks follow from the steps before it.
+
+    Once those steps' results are accepted, `finish` makes the masks and sends the rest. It takes a function
+    that drops a request from the step.
+    """
+
+    finish: Callable[[Callable[[Request], None]], Pending]
+
+
 class Runner:
     def __init__(
         self,
@@ -71,6 +83,7 @@ class Runner:
         self.prefill_step = PrefillStep(decoder, drafters, chunk_tokens, Rows(self._padding))
         self._batch: list[Request] = []  # whose state is in the first rows
         self._process = False  # whether any of them needs its logits processed
+        self._masked = False  # whether any has a grammar
         self._sizes = list(range(1, max_batch + 1))
         self._graphs: dict[Stage, torch.cuda.CUDAGraph] = {}
         if self.device.type == "cuda":
@@ -93,9 +106,12 @@ class Runner:
         if ready := [i for i, chunk in enumerate(chunks) if chunk.samples]:
             rows, joining = Rows(take(rows.words, ready)), [requests[i] for i in ready]
             logits = self.decoder.logits(take(hidden, [starts[i + 1] - 1 for i in ready]))
+            slots, masks = self._decode_step.slots, first_masks(joining)
             if processed := [request for request in joining if request.processed]:
-                self._decode_step.slots.load(processed)
-                self._decode_step.slots.sample(rows, logits)
+                slots.load(processed)
+            if processed or masks:
+                slots.masks.load(masks)
+                slots.sample(rows, logits)
             else:
                 rows.sample(logits)
             steps.append(_sampled(joining, rows.outcomes[:, None], logits))
@@ -106,18 +122,42 @@ class Runner:
             self._set_batch(staying + joining, joining, rows.words)
         return lambda: [result for step in steps for result in step()]
 
-    def decode(self, requests: list[Request], form: DraftShape) -> Pending:
+    def decode(self, requests: list[Request], form: DraftShape) -> Pending | AwaitingMasks:
         if requests != self._batch:
             self._set_batch(requests)
         self._rows.map_new_pages(requests)
         shape = graphs.shape_of(self._size(len(requests)), form, max(request.sent for request in requests))
+        if self._masked:
+            return self._decode_masked(requests, shape._replace(process=True))
+        if self._process:
+            self._decode_step.slots.masks.load({})
         self._advance(shape._replace(process=self._process))
-        return _sampled(
-            requests, self._decode_step.outcomes(shape.size, form), self._decode_step.logits, form
-        )
+        return self._results(requests, shape)
+
+    def _decode_masked(self, requests: list[Request], shape: Shape) -> AwaitingMasks:
+        """The masks are made while the device runs the model's pass."""
+        *drafting, forward, pick = self._stages(shape)
+        self._run(drafting)
+        drafts = download(self._decode_step.drafts(len(requests), shape.form)) if drafting else None
+        self._run([forward])
+
+        def finish(set_aside: Callable[[Request], None]) -> Pending:
+            nodes = drafts().tolist() if drafts else [[0]] * len(requests)
+            self._decode_step.slots.masks.load(step_masks(requests, shape.form, nodes, set_aside))
+            self._run([pick])
+            return self._results(requests, shape)
+
+        return AwaitingMasks(finish)
+
+    def _results(self, requests: list[Request], shape: Shape) -> Pending:
+        step = self._decode_step
+        return _sampled(requests, step.outcomes(shape.size, shape.form), step.logits, shape.form)
 
     def _advance(self, shape: Shape) -> None:
-        for stage in self._stages(shape):
+        self._run(self._stages(shape))
+
+    def _run(self, stages: Sequence[Stage]) -> None:
+        for stage in stages:
             if self._graphs:
                 self._graphs[stage].replay()
             else:
@@ -147,6 +187,7 @@ class Runner:
         order = [place[request] for request in requests] + [len(pool) - 1] * (size - len(requests))
         self._rows.words[:size] = take(pool, order)
         self._batch, self._process = requests, any(request.processed for request in requests)
+        self._masked = any(request.matcher for request in requests)
 
     def warm_up(self) -> None:
         """Compile every kernel that steps can need. From here on, decode steps are padded to a few sizes."""

@@ -9,11 +9,13 @@ once every step that can read it has been sent.
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from samebits.engine import draft_policy
 from samebits.engine.groups import PagePool
 from samebits.engine.request import Request, Top
+from samebits.grammar import Masks
 
 # While other callers' sequences wait for their next token, a prefill is this many times shorter.
 PREFILL_DIVISOR = 4
@@ -70,6 +72,8 @@ class Scheduler:
     ) -> None:
         self.pool, self.max_batch, self.chunk_tokens, self.policy = pool, max_batch, chunk_tokens, policy
         self.waiting: OrderedDict[Request, None] = OrderedDict()
+        # These have been preempted, and join the waiting once their grammar's next mask is ready.
+        self.parked: dict[Request, Future[Masks]] = {}
         self.running: list[Request] = []
         self.free_slots = list(reversed(range(max_batch)))
         self.counts: Counter[str] = Counter()
@@ -87,6 +91,9 @@ class Scheduler:
         """None if nothing can run until the results on their way are accepted, or nothing is left."""
         while self._prefilled:
             self._slide_windows(self._prefilled.pop())
+        for request in [request for request, masks in self.parked.items() if masks.done()]:
+            del self.parked[request]
+            self._wait_first(request)
         if self._owes_decode:
             self._owes_decode = False
             return self._next_decode() or self._next_prefill()
@@ -129,15 +136,24 @@ class Scheduler:
     def finish(self, request: Request, reason: str) -> None:
         if request in self.waiting:
             del self.waiting[request]
+        elif request in self.parked:
+            del self.parked[request]
         elif request in self.running:
             self._evict(request)
         if request.text:
             request.text.close()
         request.finish_reason = "stop" if request.text and request.text.stopped else reason
 
+    def set_aside(self, request: Request) -> None:
+        """Drop the results that are on their way to a request, which will go on from its known tokens."""
+        request.stale, request.pending = request.pending, 0
+        self._preempt(request)
+
     def _append(self, result: Result) -> str | None:
         """Give a request its tokens, up to any that ends it. Returns why it ended."""
         request = result.request
+        if request.matcher and request.matcher.error:
+            return "error"
         for token, logprob in zip(result.tokens, result.logprobs, strict=True):
             if math.isnan(logprob):
                 return "error"
@@ -232,10 +248,16 @@ class Scheduler:
         return None
 
     def _preempt(self, request: Request) -> None:
-        self.waiting[request] = None
-        self.waiting.move_to_end(request, last=False)
+        if request.matcher and not request.matcher.is_ready(request.tokens):
+            self.parked[request] = request.matcher.masks
+        else:
+            self._wait_first(request)
         self._evict(request)
         self.counts["preemptions"] += 1
+
+    def _wait_first(self, request: Request) -> None:
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
 
     def _restart(self, request: Request) -> None:
         """Go on from the known tokens, after a step with drafts gave logits that are not finite.
@@ -245,8 +267,7 @@ class Scheduler:
         """
         assert self.policy is not None
         self.policy.bar(request)
-        request.stale, request.pending = request.pending, 0
-        self._preempt(request)
+        self.set_aside(request)
 
     def _grow(self, batch: list[Request], positions: int) -> bool:
         """Send each request that many positions further, if there are pages for all of them."""

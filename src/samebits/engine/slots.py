@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from samebits.engine.masks import DeviceMasks
 from samebits.engine.request import Request
 from samebits.engine.rows import FIELD_NAMES, Rows
 from samebits.engine.transfer import upload
@@ -23,7 +24,7 @@ _ROW_FIELDS = [name for name in ProcessArgs._fields if name in FIELD_NAMES]
 
 def slot_bytes(slots: int, rows: int, vocabulary: int) -> int:
     """The memory of `Slots`."""
-    return 4 * ((slots + rows) * vocabulary + slots * (1 + MAX_BIAS_VALUES))
+    return 4 * ((slots + rows) * vocabulary + slots * (1 + MAX_BIAS_VALUES)) + rows * vocabulary // 8
 
 
 def _contents(request: Request, vocabulary: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -49,6 +50,7 @@ class Slots:
         self._words = torch.empty(slots, vocabulary, dtype=torch.int32, device=device)
         self._biases = torch.zeros(slots, 1 + MAX_BIAS_VALUES, dtype=torch.float32, device=device)
         self._logits = torch.empty(rows, vocabulary, dtype=torch.float32, device=device)
+        self.masks = DeviceMasks(rows, vocabulary, device)
 
     def load(self, requests: Sequence[Request]) -> None:
         """Fill each request's slot from its settings, its prompt and its output so far."""
@@ -66,13 +68,18 @@ class Slots:
             0, upload(np.concatenate(places), device, torch.int64), upload(np.concatenate(words), device)
         )
 
-    def process(self, rows: Rows, logits: torch.Tensor, drafted: Drafts | None = None) -> torch.Tensor:
+    def process(
+        self, rows: Rows, logits: torch.Tensor, drafted: Drafts | None = None, masked: bool = False
+    ) -> torch.Tensor:
         """The logits that decide each row's pick. They last until the next call.
 
-        With `drafted` there is a row for each node, whose counts take in the drafts on its path.
+        With `drafted` there is a row for each node, whose counts take in the drafts on its path. `masks`
+        apply only if it is `masked`, since a drafter runs before they are known.
         """
         fields = {name: rows.field(name) for name in _ROW_FIELDS}
         drafts = drafted._asdict() if drafted else {}
+        if masked:
+            fields |= {"allowed": self.masks.words, "allowed_row": self.masks.rows[: len(logits)]}
         out = self._logits[: len(logits)]
         penalties.process(ProcessArgs(logits, out, self._words, self._biases, **fields, **drafts))
         return out
@@ -83,5 +90,5 @@ class Slots:
 
     def sample(self, rows: Rows, logits: torch.Tensor) -> None:
         """Process, sample and commit, for rows with no drafts."""
-        rows.sample(logits, self.process(rows, logits))
+        rows.sample(logits, self.process(rows, logits, masked=True))
         self.commit(rows, rows.outcomes[:, None])

@@ -15,7 +15,7 @@ from samebits.penalty_args import CountArgs, ProcessArgs
 def process(args: ProcessArgs) -> None:
     """Write to `out` the logits that decide each row's pick.
 
-    The bias is added first. The repetition, frequency and presence penalties follow, and then the ban.
+    The bias is added first. The repetition, frequency and presence penalties follow, and then the bans.
     """
     _plan(ProcessArgs, describe(args))(args)
 

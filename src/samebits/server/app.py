@@ -2,26 +2,34 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
 
 from samebits import LLM
 from samebits.server.answers import Answer, ChatAnswer, CompletionAnswer, Json, Served
-from samebits.server.bodies import ChatBody, CompletionBody
+from samebits.server.bodies import CompletionBody
+from samebits.server.chats import ChatBody
 from samebits.server.clients import Clients
 from samebits.server.errors import ApiError, handle_errors
 from samebits.server.hosts import HostCheck, host_patterns
 from samebits.server.limits import Limits
 from samebits.server.logprobs import Speller
-from samebits.server.metrics import Metrics
-from samebits.server.orders import Order, Orders
+from samebits.server.metrics import ROUTE, Metrics
+from samebits.server.orders import Orders, Work
 from samebits.server.reading import B, BodyReader
 from samebits.server.reply import Reply
+from samebits.server.response_bodies import ResponsesBody
+from samebits.server.responses import ResponsesAnswer
 from samebits.server.samples import Queue
 from samebits.server.tenants import Tenants
+from samebits.server.tokens import DetokenizeBody, TokenizeBody
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+HEALTH = "/health"
 
 
 class _Routes:
@@ -43,36 +51,51 @@ class _Routes:
             "revision": self._llm.revision,
         }
 
-    async def authorize(self, request: Request) -> None:
-        self._tenants.authenticate(request)
+    def endpoint(self, path: str, answer: Endpoint) -> Endpoint:
+        async def checked(request: Request) -> Response:
+            request.scope[ROUTE] = path
+            if path != HEALTH:
+                self._tenants.authenticate(request)
+            return await answer(request)
 
-    async def health(self) -> Json:
-        return {"status": "ok"}
+        return checked
 
-    def report(self) -> Response:
-        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def health(self, request: Request) -> Response:
+        return JSONResponse({"status": "ok"})
 
-    async def models(self) -> Json:
-        return {"object": "list", "data": [self._card()]}
+    async def report(self, request: Request) -> Response:
+        text = await run_in_threadpool(generate_latest, self.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    async def model(self, name: str) -> Json:
-        self._check_model(name)
-        return self._card()
+    async def models(self, request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [self._card()]})
+
+    async def model(self, request: Request) -> Response:
+        self._check_model(request.path_params["name"])
+        return JSONResponse(self._card())
 
     async def complete(self, request: Request) -> Response:
         body = await self._parse(request, CompletionBody)
-        prepare = partial(self._orders.for_completion, body, body.params(self._llm.sampling_defaults))
-        return self._reply(request, len(body.prompt), prepare, CompletionAnswer(self._served, body))
+        return self._reply(request, self._orders.for_completion(body), CompletionAnswer(self._served, body))
 
     async def chat(self, request: Request) -> Response:
         body = await self._parse(request, ChatBody)
-        params = body.params(self._llm.sampling_defaults, self._llm.context)
-        prepare = partial(self._orders.for_chat, body, params)
-        return self._reply(request, 1, prepare, ChatAnswer(self._served, body))
+        return self._reply(request, self._orders.for_chat(body), ChatAnswer(self._served, body))
 
-    def _reply(self, request: Request, prompts: int, prepare: Callable[[], Order], answer: Answer) -> Reply:
-        body = answer.body
-        run = self._queue.run(prompts, body.n, prepare, self._tenants.cache_scope(request, body), body.stream)
+    async def respond(self, request: Request) -> Response:
+        body = await self._parse(request, ResponsesBody)
+        return self._reply(request, self._orders.for_chat(body), ResponsesAnswer(self._served, body))
+
+    async def tokenize(self, request: Request) -> Response:
+        body = await self._parse(request, TokenizeBody)
+        return await run_in_threadpool(body.answer, self._served, self._orders)
+
+    async def detokenize(self, request: Request) -> Response:
+        body = await self._parse(request, DetokenizeBody)
+        return await run_in_threadpool(body.answer, self._served, self._orders)
+
+    def _reply(self, request: Request, work: Work, answer: Answer) -> Reply:
+        run = self._queue.run(work, self._tenants.cache_scope(request, answer.body), answer.body.stream)
         return Reply(run, answer, self.metrics, self._encoding)
 
     async def _parse(self, request: Request, kind: type[B]) -> B:
@@ -100,16 +123,21 @@ def create_app(
     """
     limits = limits or Limits()
     routes = _Routes(llm, name, Tenants(api_key), limits)
-    keyed = APIRouter(dependencies=[Depends(routes.authorize)])
-    keyed.get("/metrics")(routes.report)
-    keyed.get("/v1/models")(routes.models)
-    keyed.get("/v1/models/{name:path}")(routes.model)
-    keyed.post("/v1/completions")(routes.complete)
-    keyed.post("/v1/chat/completions")(routes.chat)
-
+    llm.prepare_grammars()
     app = FastAPI(openapi_url=None)
-    app.get("/health")(routes.health)
-    app.include_router(keyed)
+    # These are Starlette's plain routes. FastAPI's own would spend a tenth of a millisecond on no arguments.
+    for method, path, endpoint in (
+        ("POST", "/v1/chat/completions", routes.chat),
+        ("POST", "/v1/completions", routes.complete),
+        ("POST", "/v1/responses", routes.respond),
+        ("POST", "/tokenize", routes.tokenize),
+        ("POST", "/detokenize", routes.detokenize),
+        ("GET", "/v1/models", routes.models),
+        ("GET", "/v1/models/{name:path}", routes.model),
+        ("GET", "/metrics", routes.report),
+        ("GET", HEALTH, routes.health),
+    ):
+        app.add_route(path, routes.endpoint(path, endpoint), [method])
     # Each middleware wraps those that were added before it.
     if api_key is None or allowed_hosts:
         app.add_middleware(HostCheck, host_patterns(allowed_hosts))

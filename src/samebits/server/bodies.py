@@ -7,6 +7,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PrivateAttr,
     ValidationError,
     create_model,
     field_validator,
@@ -23,7 +24,6 @@ IGNORED = {
     "cache_control",
     "include_obfuscation",
     "metadata",
-    "parallel_tool_calls",
     "prediction",
     "prompt_cache_breakpoint",
     "prompt_cache_options",
@@ -39,7 +39,6 @@ SETTINGS = [name for name, field in FIELDS.items() if field.served]
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 # Strings, arrays and objects in a body, and fields in one object.
 MAX_ITEMS, MAX_FIELDS = 200_000, 128
-MAX_MESSAGES, MAX_PARTS = 8192, 1024
 # The prefix cache keeps a key for as long as its pages.
 MAX_CACHE_KEY_LENGTH = 1024
 
@@ -47,15 +46,17 @@ Neutral = Mapping[str, tuple[Any, ...]]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 CacheKey = Annotated[str, Field(max_length=MAX_CACHE_KEY_LENGTH)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Strict(BaseModel):
     """Nothing is coerced, and nothing that could change an answer is passed over. A null is left out."""
 
-    model_config = ConfigDict(strict=True, extra="forbid")
+    # Being frozen saves a deep copy of each default for every request.
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
     # OpenAI's and vLLM's fields that are not implemented, and the values with which each asks for nothing.
     NEUTRAL: ClassVar[Neutral] = {}
+    # Fields that are ignored here alone, such as those that a client copies from an earlier answer.
+    IDLE: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -67,15 +68,63 @@ class Strict(BaseModel):
         return {
             name: value
             for name, value in given.items()
-            if name not in IGNORED and value not in (None, *cls.NEUTRAL.get(name, ()))
+            if name not in IGNORED
+            and name not in cls.IDLE
+            and value not in (None, *cls.NEUTRAL.get(name, ()))
         }
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Strict):
+    """A schema is followed whether or not it is `strict`."""
+
+    IDLE: ClassVar[tuple[str, ...]] = ("description", "strict")
+
+    name: str = "answer"
+    schema_: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _need_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('it must have json_schema if, and only if, its type is "json_schema"')
+        return self
+
+    @property
+    def wanted(self) -> dict[str, Any] | None:
+        """The schema that an answer must fit."""
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class Whole(Strict):
+    """A whole body."""
+
+    model: str | None = None
+    _size: int = PrivateAttr(0)
+
+    @property
+    def size(self) -> int:
+        """Its bytes, as it was sent."""
+        return self._size
 
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
         if has_more_items(body, MAX_ITEMS):
             raise ApiError(400, f"the body: it may have at most {MAX_ITEMS} strings, arrays and objects")
         try:
-            return cls.model_validate_json(body)
+            parsed = cls.model_validate_json(body)
+            parsed._size = len(body)
+            return parsed
         except ValidationError as errors:
             error = errors.errors()[0]
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])[1:]
@@ -85,22 +134,17 @@ class Strict(BaseModel):
         raise ApiError(400, f"{field or 'the body'}: {reason}", field or None)
 
 
-class StreamOptions(Strict):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-
-
 # `Body` declares the settings that are lists or mappings, since each needs a limit.
 _scalars: dict[str, Any] = {
     name: (FIELDS[name].annotation, FIELDS[name].default)
     for name in SETTINGS
-    if name not in ("stop", "stop_token_ids", "logit_bias")
+    if name not in ("stop", "stop_token_ids", "logit_bias", "json_schema")
 }
 _Settings: Any = create_model("Settings", **_scalars)
 
 
-class Body(Strict, _Settings):
-    """What the two endpoints share. The defaults are OpenAI's, where the checkpoint has none."""
+class Body(Whole, _Settings):
+    """What the endpoints that generate share. The defaults are OpenAI's, where the checkpoint has none."""
 
     NEUTRAL: ClassVar[Neutral] = {
         "allowed_token_ids": ([],),
@@ -111,18 +155,20 @@ class Body(Strict, _Settings):
         "length_penalty": (1,),
         "logits_processors": ([],),
         "priority": (0,),
-        "response_format": ({"type": "text"},),
         "return_tokens_as_token_ids": (False,),
         "spaces_between_special_tokens": (True, False),
         "typical_p": (1,),
         "use_beam_search": (False,),
     }
 
-    model: str | None = None
+    FORMAT_FIELD: ClassVar[str] = "response_format"
+
     temperature: float = 1.0
     logit_bias: dict[str, float] | None = None
     stop: list[Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
     stop_token_ids: list[int] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    json_schema: dict[str, Any] | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -141,6 +187,14 @@ class Body(Strict, _Settings):
             raise ValueError(f"it has {len(biases)} tokens, and may have {MAX_BIAS_VALUES}")
         return biases
 
+    @property
+    def renamed(self) -> dict[str, str]:
+        """The body's names for settings of `SamplingParams`."""
+        return {} if self.json_schema is not None else {"json_schema": self.FORMAT_FIELD}
+
+    def _format(self) -> ResponseFormat:
+        return self.response_format
+
     def _params(self, defaults: Mapping[str, Any], **more: Any) -> SamplingParams:
         given = {name: getattr(self, name) for name in SETTINGS if name in self.model_fields_set}
         settings = {"temperature": self.temperature, **defaults, **given, **more}
@@ -149,12 +203,18 @@ class Body(Strict, _Settings):
             settings["top_k"] = 0
         if self.top_p == 0 and self.top_k >= -1:
             settings.update(top_p=1.0, top_k=1)
-        with blaming("max_tokens", *SETTINGS):
+        if (schema := self._format().wanted) is not None:
+            if self.json_schema is not None:
+                message = f"json_schema and {self.FORMAT_FIELD} are both given; an answer can follow only one"
+                raise ApiError(400, message, "json_schema")
+            settings["json_schema"] = schema
+        with blaming("max_tokens", *SETTINGS, renamed=self.renamed):
             return SamplingParams(**settings)
 
 
 class CompletionBody(Body):
     NEUTRAL: ClassVar[Neutral] = {**Body.NEUTRAL, "add_special_tokens": (True,), "suffix": ("",)}
+    IDLE: ClassVar[tuple[str, ...]] = ("parallel_tool_calls",)
 
     prompt: list[Any]  # strings or lists of token ids
     max_tokens: int = 16
@@ -178,88 +238,3 @@ class CompletionBody(Body):
         return self._params(
             defaults, max_tokens=self.max_tokens, top_logprobs=self.logprobs or 0, prompt_logprobs=scored
         )
-
-
-class TextPart(Strict):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Strict):
-    NEUTRAL: ClassVar[Neutral] = {
-        "tool_calls": ([],),
-        "annotations": ([],),
-        "refusal": ("",),
-        "reasoning": ("",),
-        "reasoning_content": ("",),
-    }
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[TextPart] = Field(max_length=MAX_PARTS, fail_fast=True)
-    name: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _list_parts(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-    def for_template(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
-        named = {} if self.name is None else {"name": self.name}
-        return {"role": role, "content": "\n".join(part.text for part in self.content), **named}
-
-
-class TemplateOptions(Strict):
-    """A closed list, since other keywords would let a client replace the template itself."""
-
-    enable_thinking: bool | None = None
-    thinking: bool | None = None
-    reasoning_effort: Effort | None = None
-
-
-class ChatBody(Body):
-    NEUTRAL: ClassVar[Neutral] = {
-        **Body.NEUTRAL,
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "modalities": (["text"],),
-        "store": (False,),
-        "verbosity": ("medium",),
-        "add_special_tokens": (False,),
-        "documents": ([],),
-        "echo": (False,),
-        "include_reasoning": (True,),
-    }
-
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    logprobs: bool = False
-    top_logprobs: TopCount = 0
-    chat_template_kwargs: TemplateOptions = TemplateOptions()
-    reasoning_effort: Effort | None = None
-    continue_final_message: bool = False
-    add_generation_prompt: bool | None = None
-
-    @property
-    def token_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
-
-    def params(self, defaults: Mapping[str, Any], context: int) -> SamplingParams:
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        return self._params(defaults, max_tokens=self.token_limit or context, top_logprobs=self.top_logprobs)
-
-    def template_options(self) -> dict[str, Any]:
-        """The keywords for `LLM.chat_prompt`."""
-        options = self.model_dump(include={"reasoning_effort", "add_generation_prompt"}, exclude_none=True)
-        if self.continue_final_message:
-            if self.add_generation_prompt:
-                message = (
-                    "continue_final_message leaves the last turn open, so add_generation_prompt must be false"
-                )
-                raise ApiError(400, message, "continue_final_message")
-            options.update(continue_final_message=True, add_generation_prompt=False)
-        return options | self.chat_template_kwargs.model_dump(exclude_none=True)

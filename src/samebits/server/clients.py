@@ -8,11 +8,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from samebits.server.connections import connection_of
 from samebits.server.errors import ApiError, busy
-from samebits.server.json_text import dump, event
 from samebits.server.limits import Limits
 
 # Under this key of its ASGI scope, a reply gives its size as a fraction of the largest allowed.
 REPLY_SIZE = "samebits.reply_size"
+# Under this one, a stream gives a function from an error to the bytes that end it.
+FAILURE_EVENTS = "samebits.failure_events"
 # A write that waits this long has stalled. All stalled replies together may hold this many of the largest.
 STALL_SECONDS, MAX_STALLED_REPLIES = 1, 2
 # All bodies together may hold this many of the largest. A small body is let in even then.
@@ -131,9 +132,12 @@ class Exchange:
         error = ApiError(503, "the server is shutting down; send the request again", code="shutting_down")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(STALL_SECONDS):
-                if self._started:  # Only a stream waits between its writes.
-                    await self._send({"type": "http.response.body", "body": event(dump(error.body()))})
-                else:
+                if not self._started:
                     await error.response()(self._scope, self._receive, self._send)
-                return
+                    return
+                if FAILURE_EVENTS in self._scope:
+                    await self._send(
+                        {"type": "http.response.body", "body": self._scope[FAILURE_EVENTS](error)}
+                    )
+                    return
         await self._drop()

@@ -7,6 +7,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 _STATE_KEY = "samebits.connection"
+MAX_HEADER_BYTES = 64 << 10
 
 
 class Connection:
@@ -52,7 +53,7 @@ def http_protocol(timeout: float) -> type[asyncio.Protocol]:
 
     class Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
         def __init__(self, *, app_state: dict[str, Any], **options: Any) -> None:
-            self.__connection = Connection(timeout)
+            self.__connection, self.__header_bytes = Connection(timeout), 0
             super().__init__(app_state={**app_state, _STATE_KEY: self.__connection}, **options)
 
         def connection_made(self, transport: asyncio.Transport) -> None:
@@ -62,5 +63,20 @@ def http_protocol(timeout: float) -> type[asyncio.Protocol]:
         def connection_lost(self, error: Exception | None) -> None:
             self.__connection.attach(None)
             super().connection_lost(error)
+
+        def data_received(self, data: bytes) -> None:
+            """h11 limits the size of headers. httptools, which is faster and calls the next two, does not."""
+            self.__header_bytes += len(data)
+            super().data_received(data)
+            if self.__header_bytes > MAX_HEADER_BYTES and hasattr(AutoHTTPProtocol, "on_body"):
+                self.__connection.abort()
+
+        def on_body(self, body: bytes) -> None:
+            self.__header_bytes = 0
+            super().on_body(body)
+
+        def on_message_complete(self) -> None:
+            self.__header_bytes = 0
+            super().on_message_complete()
 
     return Protocol

@@ -43,14 +43,18 @@ def busy(cause: str) -> ApiError:
 
 
 @contextlib.contextmanager
-def blaming(field: str, *others: str) -> Iterator[None]:
-    """Turn the engine's refusal into a 400 for `field`, or for the one of `others` that it starts with."""
+def blaming(field: str, *others: str, renamed: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Turn the engine's refusal into a 400 for `field`, or for the one of `others` that it starts with.
+
+    `renamed` has the body's name for any of those that it calls something else.
+    """
     try:
         yield
     except (ValueError, TypeError) as error:
-        named = str(error).partition(" ")[0]
+        named, _, rest = str(error).partition(" ")
         if named == field or named in others:
-            raise ApiError(400, str(error), named) from error
+            named = (renamed or {}).get(named, named)
+            raise ApiError(400, f"{named} {rest}", named) from error
         raise ApiError(400, f"{field}: {error}", field) from error
 
 

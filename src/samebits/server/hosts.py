@@ -1,5 +1,6 @@
 """The check of `Host` and `Origin`, which keeps web pages from using a server through a visitor's browser."""
 
+import functools
 import ipaddress
 import re
 import socket
@@ -28,6 +29,7 @@ def host_patterns(allowed_hosts: Sequence[str]) -> list[str]:
     return [name.lower() for name in (*names, *LOCAL_HOSTS, socket.gethostname())]
 
 
+@functools.lru_cache(maxsize=16)
 def _is_address(host: str) -> bool:
     try:
         ipaddress.ip_address(urlsplit(f"//{host}").hostname or "")

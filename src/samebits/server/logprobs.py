@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from samebits import LLM, Completion, Update
 from samebits.engine.request import NOT_FINITE
 from samebits.server.errors import ApiError
+from samebits.server.json_text import Lazy
 from samebits.text import Detokenizer, Prompt, Vocabulary
 from samebits.text.offsets import token_offsets
 
@@ -68,6 +69,14 @@ class Speller:
         """A prompt's text, with its special tokens. A character that it leaves unfinished is the answer's."""
         return prompt if isinstance(prompt, str) else self._detokenize(prompt)[0]
 
+    def text(self, ids: Sequence[int]) -> str:
+        """With special tokens, and with U+FFFD for a character that is left unfinished."""
+        assert self._vocabulary is not None
+        text = Detokenizer(self._vocabulary, skip_special_tokens=False)
+        text.extend(ids)
+        text.close()
+        return text.whole
+
     def echo_offsets(self, prompt: Prompt, ids: Sequence[int]) -> list[int]:
         """Where each of a prompt's `ids` starts in its echo."""
         if not isinstance(prompt, str):
@@ -106,13 +115,15 @@ class Speller:
             "top_logprobs": tops,
         }
 
-    def for_chat(self, scored: Sequence[Scored]) -> dict[str, list[Any]]:
-        return {
-            "content": [
+    def for_chat(self, part: Update | Completion) -> Lazy:
+        def entries(some: slice) -> list[dict[str, Any]]:
+            scored = _scored(part.token_ids[some], part.logprobs[some], part.top_logprobs[some])
+            return [
                 {**self._entry(token, logprob), "top_logprobs": [self._entry(*other) for other in top]}
                 for token, logprob, top in scored
             ]
-        }
+
+        return Lazy(len(part.token_ids), entries)
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         return {"token": self.name(token), "logprob": _for_json(logprob), "bytes": self._byte_list(token)}

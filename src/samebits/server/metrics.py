@@ -24,6 +24,8 @@ COUNTERS = {
     "accepted_tokens": "Drafted tokens that were accepted",
     "preemptions": "Times that a sample gave up its pages",
 }
+# Under this key of its ASGI scope, a request has the pattern of its route.
+ROUTE = "samebits.route"
 SECONDS = [0.001 * 2**power for power in range(19)]
 
 
@@ -54,8 +56,7 @@ class Metrics(Collector):
         async def counted(scope: Scope, receive: Receive, send: Send) -> None:
             async def counting(message: Message) -> None:
                 if message["type"] == "http.response.start":
-                    route = getattr(scope.get("route"), "path", "unknown")
-                    self.responses.labels(route, message["status"]).inc()
+                    self.responses.labels(scope.get(ROUTE, "unknown"), message["status"]).inc()
                 await send(message)
 
             await app(scope, receive, counting)

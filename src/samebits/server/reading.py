@@ -6,11 +6,11 @@ from typing import TypeVar
 from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 
-from samebits.server.bodies import Body
+from samebits.server.bodies import Whole
 from samebits.server.errors import ApiError
 from samebits.server.limits import Limits
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=Whole)
 
 # A body of up to this size is parsed in less time than it takes to hand it to a thread and back.
 INLINE_BYTES = 8 << 10

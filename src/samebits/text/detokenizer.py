@@ -5,9 +5,9 @@ import io
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 
-from samebits.text.channels import ChannelFilter, channel_markers
-from samebits.text.prompts import ChatPrompt
+from samebits.text.answer_format import ChatPrompt
 from samebits.text.stops import StopMatcher
+from samebits.text.tools import ToolCall
 from samebits.text.vocabulary import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -15,11 +15,19 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _MAX_PARTIAL_BYTES = 3
 
 
+def drops_first_space(vocabulary: Vocabulary, prompt: Sequence[int]) -> bool:
+    """SentencePiece's space before a text is not shown, but one that continues a text is."""
+    new_turn = isinstance(prompt, ChatPrompt) and prompt.answer.new_turn
+    return vocabulary.adds_space and (new_turn or all(token in vocabulary.special for token in prompt))
+
+
 class Detokenizer:
     """The text that continues `prompt`. Whole and streamed text come from the same steps, so they are equal.
 
     A character that the prompt leaves unfinished belongs to the continuation.
     """
+
+    reasoning_tokens = 0
 
     def __init__(
         self,
@@ -36,26 +44,18 @@ class Detokenizer:
         self._text = io.StringIO(newline="")
         self._length = self._taken = 0
         self._closed = False
-
-        chat, markers = isinstance(prompt, ChatPrompt), channel_markers(vocabulary)
         self._skip_special_tokens = skip_special_tokens
-        # A chat's answer is picked out of its channels. Other text keeps the markers that set them apart.
-        self._channels = (
-            ChannelFilter(vocabulary, prompt) if chat and markers and skip_special_tokens else None
-        )
-        self._markers = markers
 
         self._utf8 = _Utf8Decoder("replace")
         backwards = (token for token in reversed(prompt) if token not in vocabulary.special)
         last_tokens = list(islice(backwards, _MAX_PARTIAL_BYTES))
         self._utf8.decode(b"".join(map(vocabulary.token_bytes, reversed(last_tokens))))
-        new_turn = isinstance(prompt, ChatPrompt) and prompt.new_turn
-        self._strip_space = vocabulary.adds_space and (new_turn or not last_tokens)
+        self._strip_space = drops_first_space(vocabulary, prompt)
 
         # Every stop string is sought in the text as it is shown. Those that hold a special token are also
         # sought in the text with the tokens that it skips.
         self._matchers = [StopMatcher(stops)] if stops else []
-        special_stops = [stop for stop in stops if vocabulary.special_pattern.search(stop)]
+        special_stops = [stop for stop in stops if self._holds_hidden_token(stop)]
         self._special_matchers = [StopMatcher(special_stops)] if special_stops else []
         self._matchers += self._special_matchers
 
@@ -63,6 +63,19 @@ class Detokenizer:
     def whole(self) -> str:
         """All the text so far, without the stop string."""
         return self._text.getvalue()
+
+    @property
+    def reasoning(self) -> str:
+        """Only an `AnswerParser` sets reasoning and tool calls apart."""
+        return ""
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return []
+
+    def take_parts(self) -> tuple[str, tuple[ToolCall, ...]]:
+        """The reasoning and the tool calls that are new since the last call."""
+        return "", ()
 
     def add(self, token: int) -> int:
         """Take the next token. Returns the offset of the character in which it starts."""
@@ -79,7 +92,7 @@ class Detokenizer:
             # The token starts a character, so one that is unfinished will stay so.
             self._flush()
         offset = self._length
-        self._write(self._utf8.decode(data))
+        self._decoded(self._utf8.decode(data))
         return offset
 
     def extend(self, tokens: Iterable[int]) -> list[int]:
@@ -104,15 +117,20 @@ class Detokenizer:
         self._taken = end
         return new
 
+    def _holds_hidden_token(self, stop: str) -> bool:
+        return bool(self._vocabulary.special_pattern.search(stop))
+
     def _shown_bytes(self, token: int) -> bytes:
-        if self._channels is not None:
-            return self._channels.answer_bytes(token)
-        if self._skip_special_tokens and token in self._vocabulary.special and token not in self._markers:
-            return b""
-        return self._vocabulary.token_bytes(token)
+        vocabulary = self._vocabulary
+        # Without their markers, gpt-oss's channels would run together.
+        skipped = token in vocabulary.special and token not in vocabulary.markers.channel_ids
+        return b"" if skipped and self._skip_special_tokens else vocabulary.token_bytes(token)
 
     def _flush(self) -> None:
-        self._write(self._utf8.decode(b"", final=True))
+        self._decoded(self._utf8.decode(b"", final=True))
+
+    def _decoded(self, text: str) -> None:
+        self._write(text)
 
     def _write(self, text: str) -> None:
         if text and not self.stopped:

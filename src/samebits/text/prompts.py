@@ -2,11 +2,12 @@
 
 import functools
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence, Sized
 from itertools import takewhile
 from numbers import Integral
 from typing import Any
 
+from samebits.text.answer_format import ChatPrompt
 from samebits.text.chat import ChatTemplate
 from samebits.text.escaping import Escaper
 
@@ -22,14 +23,6 @@ _CHARACTERS_PER_TOKEN, _MIN_TEXT_LIMIT = 16, 1 << 20
 _CONVERSATION_FACTOR = 4
 # A long text's tokens are first counted in slices of this many characters.
 _SLICE = 1 << 15
-
-
-class ChatPrompt(list[int]):
-    """A chat's token ids. What continues them is an answer, which is a `new_turn` unless it was prefilled."""
-
-    def __init__(self, ids: Iterable[int] = (), new_turn: bool = True) -> None:
-        super().__init__(ids)
-        self.new_turn = new_turn
 
 
 def prompt_list(name: str, prompts: Any) -> Sequence[Any]:
@@ -57,7 +50,18 @@ def _is_message(message: Any) -> bool:
     """A message with tool calls may have no content."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         return False
-    return isinstance(message.get("content"), str) or "tool_calls" in message
+    return isinstance(message.get("content"), str) or message.get("tool_calls") is not None
+
+
+def _with_text_content(name: str, message: Any) -> Any:
+    """Content may be a list of parts, as in OpenAI's API. They are joined by newlines."""
+    if not isinstance(message, Mapping) or not isinstance(parts := message.get("content"), list):
+        return message
+    for part in parts:
+        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+            raise ValueError(f"{name} has a part of type {kind}; only text is implemented")
+    return {**message, "content": "\n".join(part["text"] for part in parts)}
 
 
 class PromptEncoder:
@@ -81,9 +85,7 @@ class PromptEncoder:
     def encode(self, name: str, prompt: Any, room: int = 0) -> list[int]:
         """A new list of the ids of a string or a list of ids, which must leave `room` in the context."""
         if isinstance(prompt, str):
-            prompt = self._tokenize(name, prompt)
-            opening = self._opening_tokens
-            prompt = prompt if prompt[:1] == opening[:1] else opening + prompt
+            prompt = self.encode_text(name, prompt)
         if isinstance(prompt, bytes | bytearray):
             raise TypeError(f"{name} is bytes; decode it to a string, or pass a list of token ids")
         if isinstance(prompt, list | tuple | range):
@@ -97,7 +99,13 @@ class PromptEncoder:
             if not 0 <= token < self._vocabulary_size:
                 most = self._vocabulary_size - 1
                 raise ValueError(f"{name} holds token id {token}; it must be from 0 to {most}")
-        return ChatPrompt(ids, prompt.new_turn) if isinstance(prompt, ChatPrompt) else ids
+        return ChatPrompt(ids, prompt.answer) if isinstance(prompt, ChatPrompt) else ids
+
+    def encode_text(self, name: str, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a string, which may be somewhat too long for the context."""
+        ids = self._tokenize(name, text)
+        opening = self._opening_tokens if add_special_tokens else []
+        return ids if ids[:1] == opening[:1] else opening + ids
 
     def encode_chat(self, name: str, messages: Any, keywords: Mapping[str, Any]) -> ChatPrompt:
         """The ids of a conversation, in which only the template can write a control token."""
@@ -107,19 +115,23 @@ class PromptEncoder:
             raise ValueError("this checkpoint has no chat template; use generate")
         if isinstance(messages, Sequence) and not isinstance(messages, str) and len(messages) > MAX_MESSAGES:
             raise ValueError(f"{name} has {len(messages)} messages; it must have at most {MAX_MESSAGES}")
+        if isinstance(messages, list | tuple):
+            messages = [_with_text_content(name, message) for message in messages]
         if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
             raise ValueError(f'{name} must list messages with a "role" and a text "content"')
-        source = self._tokenizer.get_chat_template(keywords.get("chat_template"), keywords.get("tools"))
+        source = self._tokenizer.get_chat_template(
+            keywords.get("chat_template"), keywords.get("tools") or None
+        )
         template = self._template(source)
         escaper = Escaper(name, _CONVERSATION_FACTOR * self._text_limit)
         try:
-            parts = template.render(messages, keywords, self._date, escaper)
+            parts, answer = template.render(messages, keywords, self._date, escaper)
         except RecursionError:
             raise ValueError(f"{name} is nested too deeply") from None
         ids = self._tokenize(name, "".join(parts))
         if not template.control.agree(parts, ids):
             ids = template.control.encode(parts)
-        return ChatPrompt(ids, new_turn=not keywords.get("continue_final_message"))
+        return ChatPrompt(ids, answer)
 
     def _check_length(self, name: str, ids: Sized, room: int) -> None:
         limit = self._context - room

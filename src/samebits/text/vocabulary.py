@@ -8,6 +8,8 @@ from typing import Any
 
 from tokenizers.pre_tokenizers import ByteLevel
 
+from samebits.text.markers import Markers
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -45,6 +47,7 @@ class Vocabulary:
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = {token.content: index for index, token in added.items() if token.special}
         self.special = frozenset(self.special_ids.values())
+        self.markers = Markers({token.content: index for index, token in added.items()}, self.special_ids)
         # SentencePiece puts a space before a text as it encodes, and takes it off as it decodes.
         self.adds_space = decoder is None or decoder.decode(["\N{LOWER ONE EIGHTH BLOCK}a"]) == "a"
         self._bytes: dict[int, bytes] = {}
@@ -60,6 +63,10 @@ class Vocabulary:
         if data is None:
             data = self._bytes[token] = self._decode(self._backend.id_to_token(token))
         return data
+
+    def all_bytes(self, count: int) -> list[bytes]:
+        """Those of the first `count` tokens, which are not kept."""
+        return [self._decode(self._backend.id_to_token(token)) for token in range(count)]
 
     def _decode(self, piece: str | None) -> bytes:
         if piece is None:

@@ -16,7 +16,9 @@ Record = dict[str, Any]
 SETTINGS = vars(SamplingParams())
 INTEGER_SETTINGS = {name for name, default in SETTINGS.items() if type(default) is int} | {"seed"}
 PROMPT_FIELDS, ID_FIELDS = ("prompt", "messages"), ("id", "custom_id")
-FIELDS = {*PROMPT_FIELDS, *ID_FIELDS, *SETTINGS}
+# These are keywords of `LLM.chat`.
+CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "enable_thinking", "reasoning_effort")
+FIELDS = {*PROMPT_FIELDS, *ID_FIELDS, *SETTINGS, *CHAT_FIELDS}
 # Other programs have these names for our fields.
 SYNONYMS = {
     "max_new_tokens": "max_tokens",
@@ -32,6 +34,9 @@ SYNONYMS = {
     "random_seed": "seed",
     "stop_sequences": "stop",
     "stop_strings": "stop",
+    "response_format": "json_schema",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
     "system": "messages",
     "system_prompt": "messages",
 }
@@ -71,7 +76,7 @@ class EntryBuilder:
     def build(self, place: str, record: Record) -> Entry:
         raw = self._raw
         if openai_batch.is_request(record):
-            record, raw = openai_batch.flatten(record, SETTINGS), True
+            record, raw = openai_batch.flatten(record, [*SETTINGS, *CHAT_FIELDS]), True
         given = {name: value for name, value in record.items() if name in FIELDS and name not in self.kept}
         extra = {self._extra_name(name): value for name, value in record.items() if name not in given}
         prompt, messages = given.get("prompt"), given.get("messages")
@@ -83,7 +88,9 @@ class EntryBuilder:
         carried = {name: given[name] for name in ID_FIELDS if name in given}
         if extra:
             carried["extra"] = extra
-        return Entry(place, self._params_of(given), carried, prompt, messages, raw)
+        entry = Entry(place, self._params_of(given), carried, prompt, messages, raw)
+        template = {name: given[name] for name in CHAT_FIELDS if given.get(name) not in (None, [])}
+        return entry._replace(template=template) if template else entry
 
     def _params_of(self, given: Record) -> SamplingParams:
         settings = {}

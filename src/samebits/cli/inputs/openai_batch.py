@@ -9,7 +9,6 @@ ENDPOINTS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 IGNORED = {
     "metadata",
     "model",
-    "parallel_tool_calls",
     "prompt_cache_key",
     "prompt_cache_retention",
     "safety_identifier",
@@ -23,9 +22,6 @@ IGNORED = {
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
 }
 
 
@@ -51,6 +47,14 @@ def flatten(request: dict[str, Any], settings: Collection[str]) -> dict[str, Any
         and value is not None
         and (name in settings or value not in NEUTRAL.get(name, ()))
     }
+    if not given.get("tools"):
+        idle = given.get("tool_choice") in ("none", "auto")
+        given = {
+            k: v for k, v in given.items() if k != "parallel_tool_calls" and not (idle and k == "tool_choice")
+        }
+    schema = _schema(given.pop("response_format", {"type": "text"}))
+    if schema is not None and given.setdefault("json_schema", schema) is not schema:
+        raise ValueError("body has both response_format and json_schema")
     if "max_completion_tokens" in given:
         given["max_tokens"] = given.pop("max_completion_tokens")
     # Every result has its tokens' log-probabilities, so only a count of alternatives asks for more.
@@ -66,6 +70,19 @@ def flatten(request: dict[str, Any], settings: Collection[str]) -> dict[str, Any
     if isinstance(content, list):
         given[field] = list(map(_message, content)) if field == "messages" else _only_prompt(content)
     return outer | given
+
+
+def _schema(response_format: Any) -> Any:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return schema
+    raise ValueError(
+        'body.response_format must be of type "text", "json_object", or "json_schema" with a schema'
+    )
 
 
 def _only_prompt(prompt: list[Any]) -> Any:

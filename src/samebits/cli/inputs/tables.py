@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from samebits.cli.inputs.entry import located
-from samebits.cli.inputs.fields import FIELDS, INTEGER_SETTINGS, PROMPT_FIELDS, SETTINGS, Record
+from samebits.cli.inputs.fields import FIELDS, ID_FIELDS, INTEGER_SETTINGS, PROMPT_FIELDS, SETTINGS, Record
 from samebits.cli.inputs.json_records import check_depth
 
 DELIMITERS = ",\t;|"
@@ -124,9 +124,10 @@ def _rows(text: str, name: str, header: Header) -> Iterator[tuple[str, list[str]
 
 def _value(column: str, cell: str) -> Any:
     """A setting that cannot be read stays text, which `SamplingParams` then refuses by name."""
-    if column not in SETTINGS and column != "messages":
+    if column in ("regex", "prompt", *ID_FIELDS) or column not in FIELDS:
         return cell
-    word, kind = cell.strip(), type(SETTINGS.get(column))
+    is_switch = column in ("parallel_tool_calls", "enable_thinking")
+    word, kind = cell.strip(), bool if is_switch else type(SETTINGS.get(column))
     if column in INTEGER_SETTINGS:
         return int(whole[1]) if (whole := INTEGER.fullmatch(word)) else cell
     if kind is float:

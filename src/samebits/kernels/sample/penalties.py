@@ -1,4 +1,4 @@
-"""Penalties, biases and the ban on stop tokens, and the counts that they need: see `penalty_args`.
+"""Penalties, biases and bans on tokens, and the counts that they need: see `penalty_args`.
 
 Each logit is worked out alone, in float32 operations that round as the CPU's do.
 """
@@ -64,6 +64,10 @@ def process_kernel(p: ProcessArgs, s: tl.tuple, nodes: tl.tensor, c: tl.constexp
 
         too_short = tl.load(p.length + row * s.length[0]) < tl.load(p.min_length + row * s.min_length[0])
         x = tl.where(too_short & (word & IS_STOP != 0), float("-inf"), x)
+    if p.allowed is not None:
+        index = tl.load(p.allowed_row + row * s.allowed_row[0]).to(tl.int64)
+        bits = tl.load(p.allowed + index * s.allowed[0] + (token >> 5), live & (index >= 0), -1)
+        x = tl.where((bits >> (token & 31) & 1) != 0, x, float("-inf"))
     tl.store(p.out + row * s.out[0] + token, x, live)
 
 

@@ -1,0 +1,62 @@
+"""The threads that llguidance runs on. It releases the GIL, so other requests go on meanwhile.
+
+The standard library's pool would not do: it hangs in a forked child, and takes no work once the program's
+main thread has ended, though jobs may outlive that.
+"""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MASK_THREADS = 16
+# llguidance recurses through a schema's references, and a stack that overflows kills the process. The largest
+# schema that is allowed needs under a third of this, and only the part that is used takes memory.
+STACK_BYTES = 256 << 20
+
+
+def _run(function: Callable[[], T], future: Future[T]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:  # A panic in Rust is not an Exception.
+        future.set_exception(error)
+
+
+class Threads:
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._starting, self._started = threading.Lock(), 0
+        self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+
+    def run_alone(self, function: Callable[[], T]) -> T:
+        """Wait for a slow function on a thread of its own. The first call also starts those of `submit`."""
+        future: Future[T] = Future()
+        with self._starting:
+            usual = threading.stack_size(STACK_BYTES)
+            try:
+                threading.Thread(target=_run, args=(function, future), daemon=True).start()
+                while self._started < MASK_THREADS:
+                    threading.Thread(target=self._serve, name="samebits masks", daemon=True).start()
+                    self._started += 1
+            finally:
+                threading.stack_size(usual)
+        return future.result()
+
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._tasks.put((function, future))
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            _run(*self._tasks.get())
+
+
+THREADS = Threads()
