@@ -6,11 +6,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from samebits.engine.drafters.decoding import DraftModel
+from samebits.engine.drafters.dflash import DFlashDrafter
+from samebits.engine.drafters.eagle3 import Eagle3Drafter
 from samebits.engine.drafters.lookup import Lookup
 from samebits.engine.drafters.plan import Drafting
+from samebits.engine.drafters.trained import TrainedDrafter
 from samebits.models.cache import store_spec
 from samebits.models.draft_copy import DraftCopy
 from samebits.models.spec import Spec, Weights
+from samebits.models.trained import DFlash, Eagle3, Trained
 
 if TYPE_CHECKING:
     from samebits.checkpoint import Checkpoint
@@ -20,6 +24,7 @@ Speculate: TypeAlias = "Literal[False] | str | os.PathLike[str] | Checkpoint"
 LAYER_BYTES = 110 << 20
 # "auto" makes a 4-bit copy only if that should take at most this share of the model's time for a pass.
 MOST_COPY_SHARE = 0.6
+_TRAINED: dict[type, type[TrainedDrafter]] = {Eagle3: Eagle3Drafter, DFlash: DFlashDrafter}
 
 
 def check_speculate(speculate: object) -> None:
@@ -42,6 +47,27 @@ def copy_pays(spec: Spec, weights: Weights) -> bool:
     return not spec.routed and step - DraftCopy(weights).saved_bytes <= MOST_COPY_SHARE * step
 
 
+def _load_trained(source: str | os.PathLike[str], model: "Checkpoint", pack: bool) -> Trained | None:
+    """None if the source is an ordinary model."""
+    from samebits.checkpoint.drafter_config import drafter_kind
+    from samebits.checkpoint.drafters import load_drafter
+    from samebits.checkpoint.files import CONFIG, Files
+
+    try:
+        files = Files(source)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f'speculate is not "auto", "self" or "lookup", and {error}') from error
+    try:
+        return load_drafter(files, model, pack) if drafter_kind(files.json(CONFIG)) else None
+    except ValueError as error:
+        raise ValueError(f"the drafter {files.name} cannot be used: {error}") from error
+
+
+def trained_drafting(trained: Trained, model: "Checkpoint") -> Drafting:
+    drafter = _TRAINED[type(trained)]
+    return Drafting(partial(drafter, trained), drafter.store(trained, model.weights.embedding.dtype))
+
+
 def choose_drafting(
     speculate: Speculate, model: "Checkpoint", pack: bool, join: Callable[["Checkpoint"], None]
 ) -> Drafting | None:
@@ -57,11 +83,12 @@ def choose_drafting(
         return Drafting(Lookup, Lookup.store, DraftCopy(model.weights), optional_copy=True)
     if speculate in ("auto", "lookup"):
         return Drafting(Lookup, Lookup.store)
-    draft = (
-        speculate
-        if isinstance(speculate, checkpoint.Checkpoint)
-        else checkpoint.load(speculate, device, pack=pack)
-    )
+    if isinstance(speculate, checkpoint.Checkpoint):
+        draft = speculate
+    elif trained := _load_trained(speculate, model, pack):
+        return trained_drafting(trained, model)
+    else:
+        draft = checkpoint.load(speculate, device, pack=pack)
     if draft.weights.embedding.device != device:
         raise ValueError(f"speculate is a model on {draft.weights.embedding.device}; it must be on {device}")
     if draft.spec.vocabulary != model.spec.vocabulary and not _same_tokens(draft.tokenizer, model.tokenizer):

@@ -7,6 +7,7 @@ import pytest
 import samebits as sb
 from samebits.checkpoint import load
 from tests.support.checkpoints import CPU
+from tests.support.drafters import given_drafter
 from tests.support.engines import VOCABULARY, packing_everything, save_model
 from tests.support.offline import listing_variants
 from tests.support.prompts import mixed_params, random_prompts
@@ -22,6 +23,8 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers
         ("lookup", {}, True),
         ("model", {}, False),
         ("self", {}, False),
+        ("eagle3", {}, True),
+        ("dflash", {}, False),
         ("lookup", WINDOWED, False),
     ],
 )
@@ -29,8 +32,8 @@ def test_no_variant_is_new_after_start_up(tmp_path, drafter, config, packed):
     """No kernel runs, so every token is 0 and every draft is right."""
     with packing_everything() if packed else nullcontext():
         model = load(save_model(tmp_path, max_position_embeddings=4096, **config), CPU, pack=packed)
-    speculate = {"none": False, "model": model}.get(drafter, drafter)
-    llm = sb.LLM(model, speculate=speculate, max_batch=32, cache_tokens=1 << 15)
+        speculate = given_drafter(drafter, model, tmp_path)
+        llm = sb.LLM(model, speculate=speculate, max_batch=32, cache_tokens=1 << 15, pack=packed)
     if speculate:
         llm.engine.scheduler.policy = llm.engine.scheduler.policy.free()
     with listing_variants(90) as variants:

@@ -23,6 +23,7 @@ GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+PICKLED_WEIGHTS = "pytorch_model.bin"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _ALL_BUT_WEIGHTS = [
     CONFIG,
@@ -120,6 +121,11 @@ class Files:
             raise ValueError(f"{INDEX} of {self.name} has no weight_map from tensor names to file names")
         names = sorted(set(places.values()))
         return [self._fetch(name, f"no {name}, which {INDEX} lists", progress) for name in names]
+
+    def pickled_weights(self, progress: bool) -> Path:
+        return self._fetch(
+            PICKLED_WEIGHTS, f"no whole set of safetensors files, and no {PICKLED_WEIGHTS}", progress
+        )
 
     def _fetch(self, name: str, lack: str, progress: bool) -> Path:
         if self._on_hub:

@@ -33,7 +33,7 @@ class EngineOptions:
     kv_dtype: Annotated[Literal["fp8", "int8"] | None, _engine("Store the cache in 8 bits.")] = None
     quantize: Quantize = None
     speculate: Annotated[
-        str | None, _engine("auto (the default), self, lookup, off, or a drafter's Hub id or folder.")
+        str | None, _engine("auto by default, or self, lookup, off, a Hub id or a folder.")
     ] = None
     max_batch: Annotated[int | None, _engine("Samples that run at once. By default up to 256.")] = None
     cache_tokens: Annotated[int | None, _engine("The cache's size. By default from free memory.")] = None

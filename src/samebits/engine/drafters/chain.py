@@ -12,9 +12,11 @@ from samebits.ops.draft_pick import pick_draft
 class Chain:
     """A copy of each row's fields that advances along its drafts, and the drafts so far."""
 
+    capacity = MAX_TOKENS // 2  # in sequences
+
     def __init__(self, device: torch.device) -> None:
-        self._words = Rows.of([], [0] * (MAX_TOKENS // 2), 0, device).words
-        self._picks, self._runners_up = self._words.new_zeros(2, len(self._words), MAX_NODES)
+        self._words = Rows.of([], [0] * self.capacity, 0, device).words
+        self._picks, self._runners_up = self._words.new_zeros(2, self.capacity, MAX_NODES)
 
     def ends(self, rows: Rows) -> Rows:
         """The copies. Each has its latest draft as its token, and a length and a key that count it."""
