@@ -1,13 +1,14 @@
 """Whatever the table holds, the schedules that come of it are sound."""
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 
 from samebits.bench.linear_case import problem_of
 from samebits.ops.launch import Target, cdiv
 from samebits.ops.linear import choice as linear_choice
+from samebits.ops.linear import persistent_rule
 from samebits.ops.linear.rule import MIN_COLUMNS, MIN_HEIGHT, ROW_CLASSES, UNSTACKED, Problem
 from tests.support.offline import SHARED_BYTES
 
@@ -52,3 +53,13 @@ def test_a_spread_stores_few_sums_however_many_the_rows():
             p = Problem(rows, n, 16384)
             if linear_choice.choose(p, H200).split == "spread":
                 assert 4 * p.segments * rows * n < 100e6
+
+
+@pytest.mark.parametrize("form", ["w16x16", "w8x8"])
+def test_the_persistent_kernel_takes_long_prompts_and_only_whole_tiles_of_tokens(form):
+    for n, rows in product((64, 4096, 6144, 28672), (1, 33, 100, 128, 200, 256, 9000)):
+        p = problem_of(form, n, 4096, rows)._replace(tma=True)
+        if schedule := persistent_rule.for_plain(p, H200):
+            assert rows >= schedule.block_m and schedule.stages >= 2
+        assert schedule or rows < 9000 or n == 64
+        assert persistent_rule.for_plain(p._replace(tma=False), H200) is None

@@ -9,8 +9,9 @@ import torch
 import samebits as sb
 from samebits.ops.linear import choice as linear_choice
 from samebits.ops.linear import rule as linear_rule
-from samebits.ops.linear import tiled_rule
-from samebits.ops.linear.rule import Tiling
+from samebits.ops.linear import persistent_rule, tiled_rule
+from samebits.ops.linear.persistent_rule import ManyRows
+from samebits.ops.linear.rule import Problem, Tiling
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.backends import forget_plans
 from tests.support.weights import dequantized, random_weight, transposed_storage
@@ -31,6 +32,7 @@ def tiled(tiling):
     forget_plans()
     with (
         mock.patch.object(linear_choice, "choose", lambda p, target: linear_rule.fit(tiling, p, target)),
+        mock.patch.object(persistent_rule, "for_plain", return_value=None),
         # A tiled weight is unpacked for these kernels.
         mock.patch.object(tiled_rule, "choose", return_value=None),
     ):
@@ -77,3 +79,28 @@ def test_a_row_that_two_tiles_overlap_gets_its_residual_once(device, split):
     want = x.double() @ real.T + residual
     with tiled(Tiling(split, 64, 64, 128, 4, 3, 0, True)):
         assert_near(sb.linear(x, weight, residual=residual, out=residual), want, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("form", "x_scale"), [("plain", None), ("fp8-row", "token")])
+@pytest.mark.parametrize("n", [4496, 12816], ids=["four segments", "one segment"])
+def test_the_persistent_kernel_has_the_bits_of_the_few_row_kernel(n, form, x_scale, gated):
+    """No tile divides the rows, the columns or K, and each block takes several tiles."""
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the persistent kernel needs Hopper")
+    rows, k = 900, 1104
+    x, (weight, _) = torch.randn(rows, k, device="cuda").bfloat16(), random_weight(form, n, k, "cuda")
+    bias, residual = torch.randn(n, device="cuda"), torch.randn(rows, n // 2 if gated else n, device="cuda")
+    options = {"x_scale": x_scale, "activation": "swiglu" if gated else None, "out_dtype": torch.float32}
+    pieces = zip(x.split(30), residual.split(30), strict=True)
+    want = torch.cat([sb.linear(part, weight, bias, residual=own, **options) for part, own in pieces])
+    for schedule in (ManyRows(2, 128, 4, False, 4), ManyRows(3, 128, 2), ManyRows(2, 256, 3)):
+        problem = Problem(rows, n, k, x_scaling=x_scale and "row")
+        if persistent_rule.fits_registers(problem, schedule.groups, schedule.block_m):
+            forget_plans()
+            with mock.patch.object(persistent_rule, "for_plain", return_value=schedule):
+                got = residual.clone()
+                sb.linear(x, weight, bias, residual=got, out=got, **options)
+            assert_same_bits(got, want, str(schedule))
+    forget_plans()

@@ -13,8 +13,9 @@ from samebits.formats.int4 import Int4Loader
 from samebits.formats.packed import PackedLoader
 from samebits.ops.launch import Target
 from samebits.ops.linear import tiled_rule
+from samebits.ops.linear.persistent_rule import ManyRows
 from samebits.ops.linear.rule import Problem
-from samebits.ops.linear.tiled_rule import FewRows, ManyRows
+from samebits.ops.linear.tiled_rule import FewRows
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.backends import forget_plans
 from tests.support.offline import SHARED_BYTES
@@ -78,7 +79,7 @@ SCHEDULES = [
     FewRows(64, 2, 32, 1, 2, 1, 4),
     ManyRows(1, 64, 3),
     ManyRows(2, 64, 2, True),
-    ManyRows(2, 128, 3),
+    ManyRows(2, 128, 2),
     None,
 ]
 
@@ -128,6 +129,18 @@ def test_packing_changes_no_bit_of_experts(device, tokens, weigh):
     }
     want = sb.experts(x, gate_up, down, weights, ids, **options)
     assert_same_bits(sb.experts(x, sb.pack(gate_up), sb.pack(down), weights, ids, **options), want)
+
+
+@pytest.mark.gpu
+def test_a_block_goes_on_to_full_jobs_after_empty_ones():
+    """There are several jobs for each SM, and every other expert has no tokens."""
+    gate_up, down = (wild(40 * n, k, "cuda").view(40, n, k) for n, k in ((512, 384), (384, 256)))
+    x, (weights, ids) = (
+        torch.randn(3000, 384, device="cuda").bfloat16() / 50,
+        torch.rand(3000, 20, device="cuda").topk(2),
+    )
+    want = sb.experts(x, gate_up, down, weights, 2 * ids + 1)
+    assert_same_bits(sb.experts(x, sb.pack(gate_up), sb.pack(down), weights, 2 * ids + 1), want)
 
 
 @pytest.mark.large

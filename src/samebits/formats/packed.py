@@ -20,7 +20,6 @@ from samebits.formats.base import Loader, Parts
 from samebits.formats.tiled import Tiled, TiledLoader, TiledWeight
 from samebits.kernels import pairs, pdl
 from samebits.kernels.bits import count_bits
-from samebits.kernels.linear.side import side_entry
 from samebits.ops.checks import Meta
 
 ENTRY_RUNS = tl.constexpr(16)
@@ -80,15 +79,9 @@ def _decode(
 
 
 @triton.jit
-def _prefetch_table(p: tl.tuple, unit: tl.tensor, row: tl.tensor, chosen: tl.tensor, c: tl.constexpr) -> None:
-    """A row's entries lie side by side. This loads from `side`, so it needs weights that are settled."""
-    first, last = (
-        side_entry(p, unit, row, 0, c),
-        side_entry(p, unit, row, (c.loader.entries - 1) * ENTRY_RUNS, c),
-    )
-    start = tl.load(first + 1, chosen, 0)
-    end = tl.load(last + 1, chosen, 0) + count_bits((tl.load(last, chosen, 0) & 0xFFFF).to(tl.uint32))
-    pdl.prefetch(p.weight_table + start.to(tl.int64) * 16, (end - start) * 16, c)
+def _prefetch_table(p: tl.tuple, side: tl.tuple, word: tl.tensor) -> None:
+    """A row's entries lie side by side, and its four threads ask for two each. Few rows have more."""
+    pdl.prefetch_line(p.weight_table + side[1].to(tl.int64) * 16 + word // 4 * 32, word % 4 == 0)
 
 
 @dataclass(frozen=True, kw_only=True)

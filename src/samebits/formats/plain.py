@@ -42,7 +42,7 @@ class Plain(Format):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _UnpackedLoader(PlainLoader):
+class UnpackedLoader(PlainLoader):
     four_bit: bool = False
 
 
@@ -56,4 +56,4 @@ class Unpacked(Plain):
     four_bit: bool
 
     def loader(self, data: Meta, columns: int, scales_sums: bool) -> Loader:
-        return _UnpackedLoader(row_scales=self.row_scales, four_bit=self.four_bit)
+        return UnpackedLoader(row_scales=self.row_scales, four_bit=self.four_bit)

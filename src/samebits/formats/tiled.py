@@ -60,8 +60,8 @@ class TiledLoader(Loader):
     of pairs. They are finite where the planes are zero, and the side words are zero or another run's.
 
     With `has_table`, a run has one more plane, which is zero for most. `find_in_table(p, side, run, word)`
-    returns where it is and whether it is stored, and `prefetch_table(p, unit, row, chosen, c)` asks L2 for
-    those of the `chosen` rows.
+    returns where it is and whether it is stored, and `prefetch_table(p, side, word)` asks L2 for a row's
+    next few.
     """
 
     decode: ClassVar[Any]

@@ -29,12 +29,6 @@ def shuffle(word: tl.tensor, selector: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def copy(word: tl.tensor) -> tl.tensor:
-    """What is computed from the copy stays behind this point, and apart from what is computed from others."""
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [word], tl.int32, False, 1)
-
-
-@triton.jit
 def low_twice(word: tl.tensor) -> tl.tensor:
     return shuffle(word, word * 0 + 0x1010)
 

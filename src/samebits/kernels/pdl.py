@@ -46,6 +46,19 @@ def prefetch(start: tl.tensor, count: tl.tensor, c: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch_line(at: tl.tensor, wanted: tl.tensor) -> None:
+    """Ask L2 for the cache line at each pointer. Unlike `prefetch`, a warp's threads ask all at once."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [at.to(tl.int64), wanted.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def release_if(now: tl.tensor, c: tl.constexpr) -> None:
     """Do `release` if `now` is set. It has no branch, so a pipelined loop can hold it."""
     if c.pdl:

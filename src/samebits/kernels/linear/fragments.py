@@ -14,7 +14,7 @@ PLANE_WORDS = tl.constexpr(16)
 def find_rows(tile: tl.tensor, index: tl.tensor, expert: tl.tensor, c: tl.constexpr) -> tl.tuple:
     """Returns the unit of each of a tile's rows, and its row there. A row past the end reads the last one."""
     n, _ = weight_row(tile, index, c)
-    if c.n % c.block_n != 0:
+    if c.n % c.block_rows != 0:
         n = tl.minimum(n, c.n - 1)
     return tl.cast(expert, tl.int64) * (triton.cdiv(c.n, 2 * UNIT) * 2) + (n >> 3), n & UNIT - 1
 
@@ -57,16 +57,6 @@ def as_operand(planes: tl.tuple, dtype: gl.constexpr, layout: gl.constexpr) -> g
         gl.reshape(halves, [halves.numel // columns, 4, columns // 32, 4, 2]), [0, 2, 3, 1, 4]
     )
     return gl.convert_layout(gl.reshape(ordered, shape + [columns]), layout, assert_trivial=True)
-
-
-@gluon.jit
-def piece_of(plane: gl.tensor, piece: gl.constexpr, pieces: gl.constexpr) -> gl.tensor:
-    """Of words [rows, 16], those that hold one of 1, 2 or 4 equal pieces of the run."""
-    for level in gl.static_range(pieces // 2):
-        halves = gl.permute(gl.reshape(plane, [4 * plane.shape[0], 2, plane.shape[1] // 8]), [0, 2, 1])
-        half = gl.split(halves)[piece // (pieces // 2 >> level) % 2]
-        plane = gl.reshape(half, [plane.shape[0], plane.shape[1] // 2])
-    return plane
 
 
 @gluon.jit

@@ -40,15 +40,21 @@ class TiledConfig(EpilogueConfig):
     segment: int  # the columns of each
     stages: int
     routing: Routing | None
+    run: int = RUN.value  # the columns of each
+
+    @property
+    def block_rows(self) -> int:
+        """The weight rows that a block takes at a time."""
+        return self.block_n
 
     @property
     def runs(self) -> int:
-        return -(-self.k // RUN.value)
+        return -(-self.k // self.run)
 
     @property
     def steps(self) -> int:
         """The runs of a segment."""
-        return -(-self.segment // RUN.value)
+        return -(-self.segment // self.run)
 
 
 @dataclass(frozen=True, kw_only=True)

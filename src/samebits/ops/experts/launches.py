@@ -26,6 +26,7 @@ from samebits.ops.launch import LATENCY_REGISTERS, Launch, Target, allocate, cdi
 from samebits.ops.linear import tiled, tiled_rule
 from samebits.ops.linear.launches import Options as LinearOptions
 from samebits.ops.linear.launches import flat_strides, is_aligned, problem_of, product_fields
+from samebits.ops.linear.products import plan_tiled
 from samebits.ops.linear.rule import MIN_COLUMNS, Tiling, fit
 from samebits.ops.norm_quantize import NormQuantizePlan, plan_norm_quantize
 
@@ -174,7 +175,7 @@ class _Projection:
             schedule = tiled_rule.for_experts(p, jobs.routing, target)
             m = self.args._replace(weight=weights.data)
             return _Product(
-                tiled.plan_launches(m, strides, p, self.options, schedule, target, jobs),
+                plan_tiled(m, strides, p, self.options, schedule, target, jobs),
                 out,
                 self.steps,
                 None,

@@ -115,14 +115,17 @@ def tilings_for_many(p: Problem, target: Target) -> Iterator[Tiling]:
                 yield spread
 
 
-def _cheapest(p: Problem, target: Target) -> Tiling:
+def _estimates(p: Problem, target: Target) -> Iterator[tuple[float, Tiling]]:
     full = p._replace(rows=row_class(p.rows))
+    for t in tilings_for_many(full, target):
+        if costs := table().get(tile_key(t, p)):
+            time = sum(map(operator.mul, costs, work_of(t, full, target)))
+            yield time * WITHOUT_TMA[p.x_bits] if uses_tma(t, full) and not uses_tma(t, p) else time, t
 
-    def estimate(t: Tiling) -> float:
-        time = sum(map(operator.mul, table()[tile_key(t, p)], work_of(t, full, target)))
-        return time * WITHOUT_TMA[p.x_bits] if uses_tma(t, full) and not uses_tma(t, p) else time
 
-    return min((t for t in tilings_for_many(full, target) if tile_key(t, p) in table()), key=estimate)
+def least_estimate(p: Problem, target: Target) -> float:
+    """For a problem with many rows, in microseconds."""
+    return min(time for time, _ in _estimates(p, target))
 
 
 def _resides(p: Problem, target: Target) -> bool:
@@ -142,7 +145,7 @@ def choose(p: Problem, target: Target) -> Schedule:
     if _resides(p, target):
         tiling = RESIDENT
     elif p.rows > FEW_ROWS:
-        tiling = _cheapest(p, target)
+        tiling = min(_estimates(p, target), key=operator.itemgetter(0))[1]
     else:
         key = class_key(p)
         tiling = Tiling(*(table().get(key) or table()[key.removesuffix(" short")]))

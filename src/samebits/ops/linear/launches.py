@@ -38,7 +38,7 @@ class TmaLayout(NamedTuple):
 
 class Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
-        """`_fits_tma` has checked, once for the plan, what Triton would check on every call."""
+        """`fits_tma` has checked, once for the plan, what Triton would check on every call."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def is_aligned(meta: Meta, strides: tuple[int, ...]) -> bool:
     return inner == 1 and outer > 0 and outer * meta.dtype.itemsize % 16 == 0 and not meta.misalignment
 
 
-def _fits_tma(m: LinearArgs, strides: LinearArgs, p: Problem) -> bool:
+def fits_tma(m: LinearArgs, strides: LinearArgs, p: Problem) -> bool:
     """Whether the copy engine can address x and the weight: aligned, with one contiguous dimension."""
     weight = strides.weight if strides.weight[1] == 1 or p.gated else strides.weight[::-1]
     return (
@@ -119,11 +119,16 @@ def _fits_tma(m: LinearArgs, strides: LinearArgs, p: Problem) -> bool:
     )
 
 
+def gated_layout(n: int, k: int, row_stride: int, height: int, depth: int) -> TmaLayout:
+    """A gated weight as [N / 16, gate or up, 8, K], which is the order of a tile's rows."""
+    strides = [8 * row_stride, n // 2 * row_stride, row_stride, 1]
+    return TmaLayout([n // 16, 2, 8, k], strides, [height // 16, 2, 8, depth])
+
+
 def _tma_layouts(c: ProductConfig, rows: int, strides: LinearArgs) -> tuple[TmaLayout, TmaLayout]:
     row, column = strides.weight
     if c.activation is not None:
-        block = [c.block_n // 16, 2, 8, c.block_k]
-        weight = TmaLayout([c.n // 16, 2, 8, c.k], [8 * row, c.columns * row, row, 1], block)
+        weight = gated_layout(c.n, c.k, row, c.block_n, c.block_k)
     elif c.loader.k_major:
         weight = TmaLayout([c.n, c.k], [row, 1], [c.block_n, c.block_k])
     else:
@@ -196,7 +201,6 @@ def plan_launches(
     m: LinearArgs, strides: LinearArgs, p: Problem, o: Options, quantize: str | None, target: Target
 ) -> Callable[..., None] | None:
     """What to call with the arguments, or None if a kernel of its own is to normalise or quantise x first."""
-    p = p._replace(tma=target.arch >= 90 and _fits_tma(m, strides, p))
     schedule = o.schedule or choice.choose(p, target)
     resident, device = schedule.split == "resident", m.out.device
     if p.prologue and not resident:

@@ -7,9 +7,18 @@ from typing import Any
 from samebits.formats import Parts
 from samebits.kernels.linear.config import LinearArgs
 from samebits.ops.launch import Target
-from samebits.ops.linear import tiled, tiled_rule
-from samebits.ops.linear.launches import Options, flat_strides, is_aligned, plan_launches, problem_of
+from samebits.ops.linear import persistent, persistent_rule, tiled, tiled_rule
+from samebits.ops.linear.launches import (
+    Options,
+    fits_tma,
+    flat_strides,
+    is_aligned,
+    plan_launches,
+    problem_of,
+)
+from samebits.ops.linear.persistent_rule import ManyRows
 from samebits.ops.linear.rule import Problem
+from samebits.ops.linear.tiled_rule import FewRows
 
 
 def weight_parts(a: LinearArgs, o: Options) -> Parts:
@@ -22,17 +31,35 @@ def _run_unpacked(unpacking: tiled.Unpacking, product: Any, args: tuple[Any, ...
     product(a._replace(weight=matrix, weight_side=None, weight_table=None))
 
 
+def plan_tiled(
+    m: LinearArgs,
+    strides: LinearArgs,
+    p: Problem,
+    o: Options,
+    schedule: FewRows | ManyRows,
+    target: Target,
+    jobs: tiled.Jobs | None = None,
+) -> Callable[..., None]:
+    if isinstance(schedule, FewRows):
+        return tiled.plan_few_rows(m, strides, p, o, schedule, target, jobs)
+    return persistent.plan_launches(m, strides, p, o, schedule, target, jobs)
+
+
 def plan_product(
     m: LinearArgs, strides: LinearArgs, p: Problem, o: Options, quantize: str | None, target: Target
 ) -> Callable[..., None] | None:
     """What to call with the arguments, or None if a kernel of its own is to normalise or quantise x first."""
     if not p.loader.tiled:
+        p = p._replace(tma=target.arch >= 90 and fits_tma(m, strides, p))
+        schedule = o.schedule or persistent_rule.for_plain(p, target)
+        if isinstance(schedule, ManyRows) and not p.prologue:
+            return persistent.plan_launches(m, strides, p, o, schedule, target)
         return plan_launches(m, strides, p, o, quantize, target)
     if p.prologue:
         return None
     schedule = o.schedule or tiled_rule.choose(p, target)
     if schedule and tiled_rule.can_run(p, is_aligned(m.x, strides.x)):
-        return tiled.plan_launches(m, strides, p, o, schedule, target)
+        return plan_tiled(m, strides, p, o, schedule, target)
     unpacking = tiled.plan_unpacking(weight_parts(m, o), m.x.dtype, o.pdl, target)
     m, o = (
         m._replace(weight=unpacking.matrices, weight_side=None, weight_table=None),

@@ -1,0 +1,1 @@
+"""The Gluon kernel for many rows of x, which needs Hopper."""
