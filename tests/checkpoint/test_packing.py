@@ -22,11 +22,14 @@ PROMPTS, PARAMS = random_prompts(2, VOCABULARY, 40), mixed_params(2, 3)
 KEYS = "model.layers.1.self_attn.k_proj.weight"
 
 
-def test_only_wide_matrices_on_hopper_are_packed(tmp_path):
+def test_only_large_matrices_on_hopper_are_packed(tmp_path):
     hopper = Target(90, 132, 232448)
     assert worth_packing(28672, 4096, hopper, experts=False)
-    assert not worth_packing(28672, 4096, hopper, experts=True)
-    assert not any(worth_packing(n, k, hopper, experts=False) for n, k in ((4096, 14336), (28672, 64)))
+    assert worth_packing(4096, 14336, hopper, experts=False) and worth_packing(
+        2048, 768, hopper, experts=True
+    )
+    assert not any(worth_packing(n, k, hopper, experts=False) for n, k in ((2048, 768), (28672, 64)))
+    assert not worth_packing(1024, 512, hopper, experts=True)
     assert not worth_packing(28672, 4096, hopper._replace(arch=80), experts=False)
     assert not packed_matrices(load(save_tiny(tmp_path), CPU).weights)
 

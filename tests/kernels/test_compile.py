@@ -127,7 +127,7 @@ def test_quantised_weights(form, x_scale, rows, arch):
         sb.linear(torch.empty(rows, 2048, dtype=torch.bfloat16), weight, x_scale=x_scale, activation="swiglu")
     if arch == 90:
         (product,) = (
-            kernel for kernel in kernels if kernel.name.endswith(("few_rows_kernel", "many_rows_kernel"))
+            kernel for kernel in kernels if kernel.name.endswith(("rows_kernel", "persistent_kernel"))
         )
         assert "wgmma" in product.asm["ptx"]
         # Weights in registers must not be left to a dot that is still running when the next step loads them.
@@ -139,28 +139,28 @@ def product_code(form, x_scale, rows):
     with compiling_for(90) as kernels:
         sb.linear(torch.empty(rows, 2048, dtype=torch.bfloat16), weight, x_scale=x_scale)
     return get_sass(
-        next(
-            kernel for kernel in kernels if kernel.name.endswith(("few_rows_kernel", "many_rows_kernel"))
-        ).asm["cubin"]
+        next(kernel for kernel in kernels if kernel.name.endswith(("rows_kernel", "persistent_kernel"))).asm[
+            "cubin"
+        ]
     )
 
 
-@pytest.mark.parametrize("rows", [8, 128])
+@pytest.mark.parametrize("rows", [8, 128, 4096])
 def test_fp8_waits_once_for_the_four_matrix_instructions_of_a_step(rows):
     order = re.findall(r"QGMMA|WARPGROUP.DEPBAR", product_code("fp8-row", "token", rows))
     assert order[:5] == ["QGMMA"] * 4 + ["WARPGROUP.DEPBAR"]
 
 
 @pytest.mark.parametrize("arch", [90, 120])
-@pytest.mark.parametrize("rows", [8, 4096])
+@pytest.mark.parametrize("rows", [8, 512])
 @pytest.mark.parametrize("form", TILED)
 def test_tiled_weights_are_decoded_in_registers(form, rows, arch):
     weight, _ = random_weight(form, 1280, 2048, "cpu")
     with compiling_for(arch) as kernels:
         sb.linear(torch.empty(rows, 2048, dtype=torch.bfloat16), weight, activation="swiglu")
     if rows == 8 or arch == 90:
-        (product,) = kernels
-        assert product.name == ("tiled_few_rows_kernel" if rows == 8 else "tiled_many_rows_kernel")
+        product = kernels[0]
+        assert product.name == ("tiled_few_rows_kernel" if rows == 8 else "persistent_kernel")
     else:
         assert kernels[0].name == "unpack_kernel"
     if arch == 90:

@@ -8,8 +8,8 @@ import torch
 
 import samebits as sb
 from samebits.ops.linear import choice as linear_choice
-from samebits.ops.linear import rule as linear_rule
 from samebits.ops.linear import persistent_rule, tiled_rule
+from samebits.ops.linear import rule as linear_rule
 from samebits.ops.linear.persistent_rule import ManyRows
 from samebits.ops.linear.rule import Problem, Tiling
 from tests.support.asserts import assert_near, assert_same_bits
