@@ -443,20 +443,11 @@ class LLM:
             raise ValueError(f"min_tokens is {p.min_tokens}, but every token is a stop token")
         if self._grammars is None and (field := grammar_field(ids, p)):
             raise ValueError(f"{field} is given, but {NO_TOKENIZER}")
-        grammar = self._grammars and self._grammars.compile(ids, p)
+        grammar = self._grammars.compile(ids, p) if self._grammars else None
+        matchers = [Matcher(grammar) if grammar else None for _ in range(p.n)]
         return [
-            Request(
-                ids,
-                p,
-                budget,
-                seed,
-                index,
-                stops,
-                self._detokenizer(ids, p),
-                scope,
-                grammar and Matcher(grammar),
-            )
-            for index in range(p.n)
+            Request(ids, p, budget, seed, index, stops, self._detokenizer(ids, p), scope, matcher)
+            for index, matcher in enumerate(matchers)
         ]
 
     def _detokenizer(self, prompt: list[int], params: SamplingParams) -> Detokenizer | None:

@@ -25,7 +25,6 @@ from tests.support.engines import (
     assert_rescoring_agrees,
     paused,
     running_ahead,
-    tiny_llm,
 )
 from tests.support.prompts import mixed_params, random_prompts
 
@@ -51,11 +50,6 @@ UNPENALISED = replace(PARAMS, frequency_penalty=0, json_schema=None, regex="(the
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return save_agent(tmp_path_factory.mktemp("agent"))
-
-
-@pytest.fixture(scope="module")
-def plain(folder, device):
-    return tiny_llm(folder, device, prefix_cache=False)
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 import samebits as sb
+from samebits.engine.runner import Runner
 from samebits.grammar import GrammarCompiler
 from samebits.server import json_text, logprobs
 from tests.support.agents import PLACE, TOOLS, USER, save_agent, tool
@@ -287,3 +288,11 @@ def test_a_chats_log_probabilities_are_built_a_slice_at_a_time(server):
     ):
         assert len(server.call(CHAT, asked).json["choices"][0]["logprobs"]["content"]) == 60
     assert [len(call.args[0]) for call in built.call_args_list] == [16, 16, 16, 12]
+
+
+def test_a_failed_response_ends_its_stream_with_an_error(client):
+    with (
+        mock.patch.object(Runner, "prefill", side_effect=OSError),
+        pytest.raises(openai.APIError, match="failed"),
+    ):
+        list(client.responses.create(model=NAME, input="hi", stream=True))

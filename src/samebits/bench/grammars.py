@@ -17,6 +17,7 @@ from samebits.bench.turns import Case, time_in_turns
 from samebits.llm import LLM
 from samebits.ops.launch import pick_device
 from samebits.sampling_params import SamplingParams
+from samebits.speculation import Speculate
 
 MODEL = "llama-3.1-8b"
 CASES = (Case(1, PROMPT_TOKENS, STEPS), Case(8, PROMPT_TOKENS, STEPS))
@@ -74,6 +75,7 @@ def measure(suite: str, name: str, llm: LLM, cases: Sequence[Case] = CASES) -> I
 
 def grammar_suite(suite: str) -> Iterator[Measurement]:
     loaded = with_vocabulary(checkpoint.random_checkpoint(SHAPES[MODEL], pick_device(None)))
-    for label, speculate in (("speculation off", False), ("default speculation", "auto")):
+    modes: dict[str, Speculate] = {"speculation off": False, "default speculation": "auto"}
+    for label, speculate in modes.items():
         with LLM(loaded, speculate=speculate, max_batch=8) as llm:
             yield from measure(suite, f"{MODEL} (random weights), {label}", llm)

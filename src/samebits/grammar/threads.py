@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 MASK_THREADS = 16
 # llguidance recurses through a schema's references, and a stack that overflows kills the process. The largest
-# schema that is allowed needs under a third of this, and only the part that is used takes memory.
+# schema that is allowed fits in this, and only the part that is used takes memory.
 STACK_BYTES = 256 << 20
 
 

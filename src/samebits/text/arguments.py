@@ -33,7 +33,8 @@ JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=Fals
 
 def branches(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """A schema's alternatives, with references to the root's definitions followed."""
-    pending, found = [schema], []
+    pending = [schema]
+    found: list[Mapping[str, Any]] = []
     for _ in range(_MAX_BRANCHES):
         if not pending:
             break

@@ -119,9 +119,9 @@ class PromptEncoder:
             messages = [_with_text_content(name, message) for message in messages]
         if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
             raise ValueError(f'{name} must list messages with a "role" and a text "content"')
-        source = self._tokenizer.get_chat_template(
-            keywords.get("chat_template"), keywords.get("tools") or None
-        )
+        # A checkpoint may have a second template for chats with tools.
+        tools = None if keywords.get("tool_choice") == "none" else keywords.get("tools") or None
+        source = self._tokenizer.get_chat_template(keywords.get("chat_template"), tools)
         template = self._template(source)
         escaper = Escaper(name, _CONVERSATION_FACTOR * self._text_limit)
         try:
