@@ -18,6 +18,7 @@ from samebits.grammar import Matcher
 from samebits.ops import penalties
 from tests.support.agents import PLACE, TOOLS, USER, save_agent
 from tests.support.checkpoints import our_logits
+from tests.support.drafters import given_drafter
 from tests.support.engines import (
     VOCABULARY,
     always,
@@ -101,16 +102,16 @@ def test_in_a_crowd_with_preemption_and_prefix_hits(plain, ahead, alone):
     assert_idle(ahead)
 
 
-@pytest.mark.parametrize(
-    "form", [DraftShape(3, source=LOOKUP), DraftShape(3, source=MODEL), DraftShape(6, True, COPY)]
-)
-def test_under_every_drafter(folder, device, alone, form):
-    speculate = load(folder, device) if form.source == MODEL else form.source
-    llm = always(running_ahead(folder, device, speculate), form, size=2)
-    assert both(llm) == alone
-    llm.close()
-    stats = llm.stats()
-    assert stats.drafted_tokens > stats.accepted_tokens >= (0 if form.source == LOOKUP else 10)
+@pytest.mark.parametrize("drafter", ["lookup", "self", "model", "eagle3", "dflash"])
+def test_under_every_drafter(folder, device, tmp_path, alone, drafter):
+    forms = {"lookup": DraftShape(3, source=LOOKUP), "self": DraftShape(6, True, COPY)}
+    speculate = given_drafter(drafter, load(folder, device), tmp_path)
+    form = forms.get(drafter, DraftShape(3, source=MODEL))
+    with always(running_ahead(folder, device, speculate), form, size=2) as llm:
+        assert both(llm) == alone
+        stats = llm.stats()
+    # The others have random weights, or no text to match.
+    assert stats.drafted_tokens > stats.accepted_tokens >= (10 if drafter in ("self", "model") else 0)
 
 
 def test_a_batch_with_no_grammar_has_no_stage_for_one(plain):
