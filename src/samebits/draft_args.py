@@ -12,6 +12,8 @@ MAX_NODES = 32
 OUTCOME_WORDS = 3
 # A match is of up to this many of the last tokens, within this many of the last positions.
 SUFFIX, HISTORY = 8, 8192
+# Each place of a row's shortlist has the best of the tokens whose ids leave that remainder.
+SHORTLIST = 128
 # A sequence's noise key starts as its seed, and each token makes it `key * KEY_FACTOR + token` modulo 2^64.
 KEY_FACTOR = 0x5851F42D4C957F2D
 
@@ -30,6 +32,19 @@ class LearnArgs(NamedTuple):
     seq_lens: Any  # with the nodes
     tokens: Any  # [S * nodes]
     paths: Any  # None if a sequence has one node
+
+
+class ShortlistArgs(NamedTuple):
+    logits: Any  # float32 [S, V], whose rows are contiguous
+    tokens: Any  # contiguous [S * SHORTLIST]
+
+
+class RescoreArgs(NamedTuple):
+    logits: Any  # overwritten at `tokens`
+    tokens: Any
+    hidden: Any  # [S, K], ahead of the final norm. Its rows are contiguous, as are those of the next two.
+    norm_weight: Any
+    head_rows: Any  # [S * SHORTLIST, K]
 
 
 class AdvanceArgs(NamedTuple):

@@ -14,6 +14,7 @@ from samebits.engine.rows import Rows
 from samebits.formats import packing
 from samebits.ops import drafts
 from samebits.ops.linear.heads import project_heads
+from samebits.ops.rescore import rescore
 from samebits.ops.round_int4 import round_int4
 from samebits.ops.unpack import unpack
 from tests.support.calls import CALLS
@@ -61,13 +62,15 @@ def test_the_ops_that_only_the_engine_calls(arch):
     rows, chain = Rows.of([], [0], 4, torch.device("cpu")), Chain(torch.device("cpu"))
     with compiling_for(arch) as kernels:
         drafts.propose(history, table, ints(1), lengths, tree.tokens, 50000)
+        head = torch.zeros(50000, 200).bfloat16()
+        rescore(torch.zeros(1, 50000), head[:1], sb.Norm(head[0], 1e-5), head, ints(128))
         chain.extend(rows, torch.zeros(1, 50000))
         drafts.branch(tree, ints(16), ints(16).long())
         drafts.accept(tree, ints(16, 2), ints(16).long(), ints(1), lengths, ints(1).long(), ints(1, 16, 3))
         drafts.learn(history, table, lengths, ints(16), ints(1, 16))
         drafts.move(ints(2, 4, 1, 32, 288), table, lengths, ints(1, 16))
         project_heads(torch.zeros(3, 4, 192).bfloat16(), torch.zeros(4, 576, 192).bfloat16())
-    assert [("griddepcontrol.wait" in kernel.asm["ptx"]) for kernel in kernels] == [arch >= 90] * 9
+    assert [("griddepcontrol.wait" in kernel.asm["ptx"]) for kernel in kernels] == [arch >= 90] * 11
 
 
 @pytest.mark.parametrize("arch", SHARED_BYTES)

@@ -1,20 +1,23 @@
 """Proposing, picking, accepting and learning drafts, and closing up the keys of a path."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
 
 import samebits as sb
 from samebits.cpu import drafts as cpu
-from samebits.draft_args import HISTORY, OUTCOME_WORDS, ProposeArgs
+from samebits.draft_args import HISTORY, OUTCOME_WORDS, SHORTLIST, ProposeArgs
 from samebits.engine.draft_policy import DraftShape
 from samebits.engine.drafters.chain import Chain
 from samebits.engine.request import Request
 from samebits.engine.rows import Rows, noise_key
 from samebits.formats import dequantize, join
 from samebits.ops import drafts
+from samebits.ops.rescore import rescore
 from samebits.ops.round_int4 import round_int4
+from tests.oracle.norm import rms_norm
 from tests.support.caches import ints
 
 PAGE, VOCABULARY = 32, 64
@@ -142,6 +145,19 @@ def test_a_chain_picks_as_decoding_would_and_notes_each_runner_up(device, vocabu
     chain.collect(rows, DraftShape(6, True), out)
     assert out[:3].tolist() == torch.stack([rows.field("token"), *picks, *runners_up], 1)[:3].tolist()
     assert out[3].tolist() == [0] * 7
+
+
+@pytest.mark.parametrize(("vocabulary", "packed"), [(100, False), (320, True), (140000, False)])
+def test_rescoring_corrects_the_best_logit_of_each_remainder(device, vocabulary, packed):
+    head, hidden = (torch.randn(rows, 48).bfloat16().to(device) for rows in (vocabulary, 2))
+    norm, rough = sb.Norm(torch.rand(48, device=device) + 1, 1e-5), torch.randn(2, vocabulary) + 1000
+    logits, scratch = rough.to(device, copy=True), ints([0] * 3 * SHORTLIST, device)
+    rescore(logits, hidden, norm, sb.pack(head) if packed else head, scratch)
+    want, exact = rough.double(), rms_norm(hidden.cpu(), norm.weight.cpu(), 1e-5) @ head.cpu().double().T
+    for row, place in product(range(2), range(min(SHORTLIST, vocabulary))):
+        token = place + SHORTLIST * rough[row, place::SHORTLIST].argmax()
+        want[row, token] = exact[row, token]
+    assert (logits.cpu() - want).abs().max() < 0.1
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -68,3 +68,26 @@ PROMPTS = {
     "code edit": _EDITS,
     "summary": [f"Summarise this text.\n\n{article}" for article in _ARTICLES],
 }
+
+# Answers to these have little to copy from their prompts.
+OPEN_PROMPTS = {
+    "chat": [
+        "My sourdough starter smells of nail polish. Is it ruined, and what should I change?",
+        "Write a short, friendly note asking a neighbour to water my plants for a week.",
+        "What are the main arguments for and against a four-day working week?",
+        "Why do some birds migrate while others stay for the winter?",
+    ],
+    "code": [
+        "Write a Python function that merges overlapping intervals, with a docstring.",
+        "Write a C function that reverses a singly linked list in place.",
+        "Write an SQL query that lists each customer's three most recent orders.",
+        "Write a JavaScript function that debounces another function, and show how to call it.",
+    ],
+    "maths": [
+        "A tank fills in 6 hours by one pipe and drains in 10 by another. "
+        "How long does it take with both open?",
+        "Solve 3x^2 - 14x + 8 = 0, and show each step.",
+        "Two fair dice are thrown. What is the chance that their sum is prime? Explain.",
+        "Prove by induction that the first n odd numbers add up to n squared.",
+    ],
+}

@@ -2,11 +2,13 @@
 
 import torch
 
+from samebits.cpu.norm import rms_norm
 from samebits.cpu.sample import pick
 from samebits.draft_args import (
     HISTORY,
     KEY_FACTOR,
     MAX_NODES,
+    SHORTLIST,
     SUFFIX,
     AcceptArgs,
     AdvanceArgs,
@@ -14,6 +16,8 @@ from samebits.draft_args import (
     LearnArgs,
     MoveArgs,
     ProposeArgs,
+    RescoreArgs,
+    ShortlistArgs,
 )
 
 
@@ -46,6 +50,18 @@ def learn(a: LearnArgs) -> None:
             kept = tokens[row] if a.paths is None else tokens[row, a.paths[row][a.paths[row] >= 0]]
             at = length - nodes + torch.arange(len(kept))
             a.history[_places(a.page_table[row], at, a.history.shape[1])] = kept
+
+
+def shortlist(a: ShortlistArgs) -> None:
+    padded = torch.nn.functional.pad(a.logits, (0, -a.logits.shape[1] % SHORTLIST), value=-torch.inf)
+    tokens = padded.unflatten(1, (-1, SHORTLIST)).argmax(1) * SHORTLIST + torch.arange(SHORTLIST)
+    a.tokens.copy_(tokens.masked_fill_(tokens >= a.logits.shape[1], 0).flatten())
+
+
+def rescore(a: RescoreArgs, eps: float) -> None:
+    x = rms_norm(a.hidden, a.norm_weight, eps).float()
+    found = (a.head_rows.unflatten(0, (-1, SHORTLIST)).float() * x[:, None]).sum(2)
+    a.logits.scatter_(1, a.tokens.view_as(found).long(), found)
 
 
 def advance(a: AdvanceArgs) -> None:

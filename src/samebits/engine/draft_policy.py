@@ -44,7 +44,7 @@ PLAIN = DraftShape(0)
 # The most tokens of a step with drafts, and the usual limit, past which a further row is no longer cheap.
 MAX_TOKENS, CHEAP_TOKENS = 96, 64
 # Text matches come in runs, while a copy is about as good on any text.
-PRIORS = {LOOKUP: _Prior(0.01, 2, 0.5), COPY: _Prior(0.87, 24, 0.97), MODEL: _Prior(0.7, 8, 0.95)}
+PRIORS = {LOOKUP: _Prior(0.01, 2, 0.5), COPY: _Prior(0.9, 24, 0.97), MODEL: _Prior(0.7, 8, 0.95)}
 # A lookup's chance, once the text's last so many tokens are known to have occurred before.
 MATCH_CHANCES = {1: 0.15, 2: 0.4, 4: 0.65, 8: 0.85, 16: 0.93}
 # How often the runner-up is right when the first choice is wrong, as a share of the first choice's chance.

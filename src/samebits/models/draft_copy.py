@@ -1,7 +1,7 @@
 """A model's weights in 4 bits, from which it drafts for itself."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -85,7 +85,7 @@ class DraftCopy:
     def _round(self, source: Projection) -> Int4Weight:
         return round_int4(_values(source.weight, self._model.embedding.dtype))
 
-    def _sources(self) -> Iterator[Projection]:
+    def _sources(self) -> list[Projection]:
         found: list[Projection] = []
 
         def note(projection: Projection) -> Projection:
@@ -93,4 +93,4 @@ class DraftCopy:
             return projection
 
         _rebuilt(self._model, note)
-        return iter(found)
+        return found

@@ -5,13 +5,16 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
+from samebits.draft_args import SHORTLIST
 from samebits.engine.draft_policy import CHEAP_TOKENS, COPY, MAX_TOKENS, MODEL, DraftShape
 from samebits.engine.drafters.base import Drafter, Process, chains
 from samebits.engine.drafters.chain import Chain
 from samebits.engine.rows import Rows
+from samebits.formats import PackedWeight
 from samebits.models.cache import KVCache, Placement
 from samebits.models.decoder import Batch, Decoder
 from samebits.models.spec import Spec, Weights
+from samebits.ops.rescore import rescore
 
 # From this many sequences, a runner-up costs about as much to check as it gains.
 CROWD = 8
@@ -34,13 +37,18 @@ class Stepwise(Drafter):
 
 
 class SelfDrafter(Stepwise):
-    """It reads the model's own cache, and writes only the slots that the check then overwrites."""
+    """It reads the model's own cache, and writes only the slots that the check then overwrites.
+
+    Rounding the head can cost as many drafts as rounding all the layers does, so the likeliest tokens get
+    their logits from the model's own head.
+    """
 
     source, cache_share = COPY, 1.0
 
     def __init__(self, model: Decoder, copy: Weights) -> None:
         super().__init__(model.device)
-        self._decoder = model.with_weights(copy)
+        self._decoder, self._head = model.with_weights(copy), model.weights.head.weight
+        self._shortlists = torch.zeros(Chain.capacity * SHORTLIST, dtype=torch.int32, device=model.device)
         self.weight_share = copy.step_bytes / model.weights.step_bytes
 
     def forms(self, size: int) -> list[DraftShape]:
@@ -51,7 +59,10 @@ class SelfDrafter(Stepwise):
     def extend(self, rows: Rows, process: Process, warmup: bool) -> None:
         ends = self.chain.ends(rows)
         hidden = self._decoder.forward(ends.field("token"), self.chain.batch(rows), warmup)
-        self.chain.extend(rows, process(ends, self._decoder.logits(hidden)))
+        logits = self._decoder.logits(hidden)
+        if isinstance(self._head, torch.Tensor | PackedWeight):
+            rescore(logits, hidden, self._decoder.weights.norm, self._head, self._shortlists)
+        self.chain.extend(rows, process(ends, logits))
 
 
 class DraftModel(Stepwise):
