@@ -19,7 +19,7 @@ from samebits.models.trained import DFlash, Eagle3, Trained
 if TYPE_CHECKING:
     from samebits.checkpoint import Checkpoint
 
-Speculate: TypeAlias = "Literal[False] | str | os.PathLike[str] | Checkpoint"
+Speculate: TypeAlias = "Literal[False] | str | os.PathLike[str] | Checkpoint | Trained"
 # A layer's launches take as long as reading about this many bytes does.
 LAYER_BYTES = 110 << 20
 # "auto" makes a 4-bit copy only if that should take at most this share of the model's time for a pass.
@@ -30,7 +30,7 @@ _TRAINED: dict[type, type[TrainedDrafter]] = {Eagle3: Eagle3Drafter, DFlash: DFl
 def check_speculate(speculate: object) -> None:
     from samebits.checkpoint import Checkpoint
 
-    if speculate is not False and not isinstance(speculate, str | os.PathLike | Checkpoint):
+    if speculate is not False and not isinstance(speculate, str | os.PathLike | Checkpoint | Trained):
         raise ValueError(
             f'speculate is {speculate!r}; it must be "auto", "self", "lookup", False, '
             "or a drafter's Hub id or folder"
@@ -42,9 +42,11 @@ def _same_tokens(first: Any, second: Any) -> bool:
 
 
 def copy_pays(spec: Spec, weights: Weights) -> bool:
-    """On a GPU. A mixture's drafts each visit further experts, which costs more than drafting saves."""
+    """On the CPU 4-bit weights are slower, and in a mixture each draft visits further experts."""
+    if spec.routed or weights.embedding.device.type == "cpu":
+        return False
     step = weights.step_bytes + LAYER_BYTES * len(spec.layers)
-    return not spec.routed and step - DraftCopy(weights).saved_bytes <= MOST_COPY_SHARE * step
+    return step - DraftCopy(weights).saved_bytes <= MOST_COPY_SHARE * step
 
 
 def _load_trained(source: str | os.PathLike[str], model: "Checkpoint", pack: bool) -> Trained | None:
@@ -63,7 +65,7 @@ def _load_trained(source: str | os.PathLike[str], model: "Checkpoint", pack: boo
         raise ValueError(f"the drafter {files.name} cannot be used: {error}") from error
 
 
-def trained_drafting(trained: Trained, model: "Checkpoint") -> Drafting:
+def _trained_drafting(trained: Trained, model: "Checkpoint") -> Drafting:
     drafter = _TRAINED[type(trained)]
     return Drafting(partial(drafter, trained), drafter.store(trained, model.weights.embedding.dtype))
 
@@ -79,14 +81,16 @@ def choose_drafting(
         return None
     if speculate == "self":
         return Drafting(copy=DraftCopy(model.weights))
-    if speculate == "auto" and device.type == "cuda" and copy_pays(model.spec, model.weights):
+    if speculate == "auto" and copy_pays(model.spec, model.weights):
         return Drafting(Lookup, Lookup.store, DraftCopy(model.weights), optional_copy=True)
     if speculate in ("auto", "lookup"):
         return Drafting(Lookup, Lookup.store)
+    if isinstance(speculate, Trained):
+        return _trained_drafting(speculate, model)
     if isinstance(speculate, checkpoint.Checkpoint):
         draft = speculate
     elif trained := _load_trained(speculate, model, pack):
-        return trained_drafting(trained, model)
+        return _trained_drafting(trained, model)
     else:
         draft = checkpoint.load(speculate, device, pack=pack)
     if draft.weights.embedding.device != device:

@@ -5,6 +5,7 @@ import threading
 from unittest import mock
 
 import samebits as sb
+from samebits.bench.policies import force
 from samebits.engine.draft_policy import LOOKUP, DraftPolicy, estimate
 from samebits.engine.drafters.base import chains
 from samebits.ops.linear import packing_rule
@@ -39,7 +40,7 @@ def packing_everything():
 
 def always(llm, form, size=1):
     """Have every step of up to `size` sequences take that form."""
-    llm.engine.scheduler.policy = DraftPolicy(llm.context, {size: {form: 1.0}})
+    force(llm, form, size)
     return llm
 
 

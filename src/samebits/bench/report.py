@@ -2,6 +2,7 @@
 
 import functools
 import platform
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from typing import Any
@@ -59,6 +60,14 @@ def as_json(measurements: list[Measurement], bandwidth: float | None) -> dict[st
         "unit": "microseconds",
         "measurements": [{**asdict(m), "floor": m.floor(bandwidth), "ratio": m.ratio} for m in measurements],
     }
+
+
+def show(measurements: Iterable[Measurement]) -> None:
+    """Print each as it comes, beside its peers."""
+    for m in measurements:
+        times = (f"{name} {t:.0f}" for name, t in m.peers.items() if not isinstance(t, str))
+        held = (f"{name} {size / 1e9:.2f} GB" for name, size in m.memory.items())
+        print("; ".join([f"{m.case}: {m.time:.0f} us", *times, *held]), flush=True)
 
 
 def as_table(suite: str, measurements: list[Measurement], bandwidth: float | None) -> Table:

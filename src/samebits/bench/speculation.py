@@ -12,15 +12,17 @@ from typing import NamedTuple
 import typer
 
 from samebits import checkpoint
+from samebits.bench.policies import force
 from samebits.bench.report import Measurement
 from samebits.bench.shapes import SHAPES
 from samebits.bench.speculation_prompts import PROMPTS
 from samebits.bench.steps import BATCHES, PROMPT_TOKENS, REPEATS
-from samebits.engine.draft_policy import DraftPolicy, DraftShape
+from samebits.engine.draft_policy import MODEL, DraftShape
 from samebits.engine.request import Completion, SamplingParams
 from samebits.llm import LLM
 from samebits.models.cache import PAGE_SIZE
 from samebits.ops.launch import pick_device
+from samebits.speculation import Speculate
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_TOKENS = 128
@@ -34,7 +36,7 @@ PAIRS = (
     (SMALL, "auto", None),
     (LARGER, "auto", None),
     (LARGER, SMALL, None),
-    (LARGER, SMALL, "a chain of 4 tokens"),
+    (LARGER, SMALL, DraftShape(3, source=MODEL)),
 )
 
 
@@ -49,8 +51,8 @@ class Outcome(NamedTuple):
         return f"{self.task}, {self.tokens} tokens, {self.tokens / self.steps:.2f} a step"
 
 
-def _answer(llm: LLM, prompts: list[str], params: SamplingParams) -> tuple[list[Completion], float]:
-    """One at a time and only once, since a drafter remembers what it has seen. Also the microseconds."""
+def answer(llm: LLM, prompts: list[str], params: SamplingParams) -> tuple[list[Completion], float]:
+    """Answer the prompts one at a time. Also returns the microseconds that it took."""
     asked = [llm.chat_prompt([{"role": "user", "content": prompt}]) for prompt in prompts]
     # The first prompt of each length has its prefill planned, which only one of two engines would pay for.
     for ids in asked:
@@ -60,10 +62,6 @@ def _answer(llm: LLM, prompts: list[str], params: SamplingParams) -> tuple[list[
     return answers, (time.perf_counter() - start) * 1e6
 
 
-def _force(llm: LLM, form: DraftShape) -> None:
-    llm.engine.scheduler.policy = DraftPolicy(llm.context, {1: {form: 1.0}})
-
-
 def measure(
     model: str, speculate: str, params: SamplingParams, form: DraftShape | None = None
 ) -> Iterator[Outcome]:
@@ -71,18 +69,18 @@ def measure(
     loaded = checkpoint.load(model, pick_device(None))
     llm = LLM(loaded, speculate=speculate, max_batch=1, cache_tokens=2048)
     if form:
-        _force(llm, form)
+        force(llm, form)
     plain = (
         LLM(loaded, speculate=False, max_batch=1, cache_tokens=2048) if llm.device.type == "cuda" else None
     )
     for engine in (llm, plain) if plain else ():
-        _answer(engine, ["Hello"], params)
+        answer(engine, ["Hello"], params)
     for task, prompts in PROMPTS.items():
         before = llm.stats().accepted_tokens
-        answers, took = _answer(llm, prompts, params)
+        answers, took = answer(llm, prompts, params)
         tokens, plain_time = sum(len(done.token_ids) for done in answers), None
         if plain:
-            wanted, plain_took = _answer(plain, prompts, params)
+            wanted, plain_took = answer(plain, prompts, params)
             if answers != wanted:
                 raise AssertionError(f"speculation changed an answer to a {task} prompt")
             plain_time = plain_took / tokens
@@ -94,17 +92,21 @@ def measure(
 def speculation_suite(suite: str) -> Iterator[Measurement]:
     for model, speculate, forced in PAIRS:
         names = " with ".join(name.rpartition("/")[2] for name in (model, speculate))
-        names += f", always {forced}" if forced else ""
+        names += f", always a chain of {forced.nodes} tokens" if forced else ""
         params = SamplingParams(max_tokens=MAX_TOKENS, seed=0)
-        for outcome in measure(model, speculate, params, STEPS[forced] if forced else None):
+        for outcome in measure(model, speculate, params, forced):
             assert outcome.plain_time is not None
             yield Measurement(suite, f"{names}, {outcome}", outcome.time, peers={"plain": outcome.plain_time})
 
 
 def step_times(
-    loaded: checkpoint.Checkpoint, forms: Sequence[DraftShape], prompt_tokens: int, tokens: int
+    loaded: checkpoint.Checkpoint,
+    forms: Sequence[DraftShape],
+    prompt_tokens: int,
+    tokens: int,
+    speculate: Speculate = "lookup",
 ) -> tuple[list[float], float]:
-    """Microseconds at batch 1 for a step of each form, its lookup included, and with speculation off."""
+    """Microseconds at batch 1 for a step of each form, its drafting included, and with speculation off."""
     rng = random.Random(0)
 
     def run(llm: LLM, count: int) -> tuple[float, int]:
@@ -119,10 +121,10 @@ def step_times(
         return statistics.median((took - prefill) / steps for took, steps in runs) * 1e6
 
     cache_tokens = 4 * (prompt_tokens + tokens)
-    drafting = LLM(loaded, speculate="auto", max_batch=1, cache_tokens=cache_tokens)
+    drafting = LLM(loaded, speculate=speculate, max_batch=1, cache_tokens=cache_tokens)
     times = []
     for form in forms:
-        _force(drafting, form)
+        force(drafting, form)
         times.append(step_time(drafting))
     return times, step_time(LLM(loaded, speculate=False, max_batch=1, cache_tokens=cache_tokens))
 

@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 PROMPT_TOKENS, STEPS, REPEATS = 1024, 128, 3
 BATCHES, PREFILL_BATCH = (1, 8, 32), 8
@@ -12,7 +12,7 @@ BATCHES, PREFILL_BATCH = (1, 8, 32), 8
 Generate = Callable[[list[list[int]], int], object]
 
 
-def time_cases(generate: Generate, vocabulary: int) -> list[float]:
+def time_cases(generate: Generate, vocabulary: int, batches: Sequence[int] = BATCHES) -> list[float]:
     """Microseconds for a decode step at each batch size, then for the prefill. Every prompt is new."""
     rng = random.Random(0)
 
@@ -25,8 +25,8 @@ def time_cases(generate: Generate, vocabulary: int) -> list[float]:
     def median(batch: int, tokens: int) -> float:
         return statistics.median(run(batch, tokens) for _ in range(REPEATS))
 
-    run(max(BATCHES), 2)
+    run(max(batches), 2)
     return [
-        *((median(batch, STEPS + 1) - median(batch, 1)) / STEPS for batch in BATCHES),
+        *((median(batch, STEPS + 1) - median(batch, 1)) / STEPS for batch in batches),
         median(PREFILL_BATCH, 1),
     ]

@@ -169,6 +169,7 @@ class DraftPolicy:
         lengths = [request.sent for request in batch]
         # The next step is planned before this one's length is known, and needs a position too.
         room, keys = self.context - 1 - max(lengths), sum(lengths)
-        costs = {form: cost + keys * self.key_costs.get(form, 0) for form, cost in costs.items()}
-        plain = min(costs.values())
-        return {form: cost / plain for form, cost in costs.items() if form.drafts < room}
+        long = {form: cost + keys * self.key_costs.get(form, 0) for form, cost in costs.items()}
+        plain, long_plain = min(costs.values()), min(long.values())
+        # The keys' costs are an upper bound, so the true price lies between these two.
+        return {f: max(costs[f] / plain, long[f] / long_plain) for f in costs if f.drafts < room}
