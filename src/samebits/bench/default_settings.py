@@ -27,7 +27,7 @@ from samebits.ops.launch import pick_device
 from samebits.sampling_params import SamplingParams
 from samebits.settings import check_number
 
-# The lowest rate that the copy has had on any task with SmolLM3-3B, rounded down.
+# Just under the lower of the rates that the copy has on SmolLM2-1.7B-Instruct and SmolLM3-3B.
 ACCEPTANCE = 0.92
 # A search for the temperature has this many rounds, each of so many sequences and tokens.
 ROUNDS, SEQUENCES, TOKENS = 6, 8, 192
