@@ -71,7 +71,9 @@ def assert_drafts_follow(reference, model, folder, config, monkeypatch):
             want = reference(torch.stack([hidden[index][0] for index in taps], 1), tokens, drafts)
             assert (logits[:, kept] - want).norm() < 0.03 * want.norm()
             assert (logits[:, ~kept] == -torch.inf).all()
-    assert llm.stats().accepted_tokens > 0 and llm.stats().cached_tokens >= 32
+    # EAGLE-3's last entry in a page depends on the next token, so the last prompt cannot share that page.
+    hits = 1 if config["speculators_model_type"] == "eagle3" else 2
+    assert llm.stats().accepted_tokens > 0 and llm.stats().cached_tokens == 32 * hits
 
 
 def with_shared(config, model):

@@ -24,7 +24,7 @@ def measure(suite: str, model: str, speculate: str, max_tokens: int = MAX_TOKENS
     """At batch 1, prefill included: with that drafter in every step, and with the default settings."""
     loaded, name = checkpoint.load(model, pick_device(None)), model.rstrip("/").rpartition("/")[2]
     plain, forced, default = (
-        LLM(loaded, speculate=choice, max_batch=1, cache_tokens=2048, prefix_cache=False)  # type: ignore[arg-type]
+        LLM(loaded, speculate=choice, max_batch=1, cache_tokens=2048, prefix_cache=False)
         for choice in (False, speculate, "auto")
     )
     assert forced.engine.scheduler.policy is not None

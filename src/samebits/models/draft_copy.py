@@ -75,8 +75,8 @@ class DraftCopy:
     def refresh(self) -> None:
         """Follow the model's new values, in the memory that CUDA graphs already read."""
         for source, weight in self._pairs:
-            for old, new in zip(weight.parts(), self._round(source).parts(), strict=True):
-                if isinstance(old, torch.Tensor):
+            for old, new in zip(weight.parts()[1:], self._round(source).parts()[1:], strict=True):
+                if old is not None:
                     old.copy_(new)
 
     def release(self) -> None:

@@ -37,8 +37,8 @@ class Eagle3Drafter(TrainedDrafter):
 
     def read(self, tokens: torch.Tensor, batch: Batch, states: torch.Tensor) -> None:
         eagle, last = self._eagle, len(self._eagle.layers) - 1
-        for tapped, norm in zip(states.unbind(1), eagle.tap_norms, strict=False):
-            OPS.normalize(tapped, norm, out=tapped)
+        for tapped, tap_norm in zip(states.unbind(1), eagle.tap_norms, strict=False):
+            OPS.normalize(tapped, tap_norm, out=tapped)
         self._features.write(batch, OPS.project(states.flatten(1), eagle.fuse, norm=eagle.taps_norm))
         entries = batch._replace(seq_lens=(batch.seq_lens - 1).clamp_(min=0))
         features = self._features.read(entries, len(tokens))
