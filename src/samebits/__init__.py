@@ -7,10 +7,11 @@ from samebits.engine.request import Completion, Update
 from samebits.formats import Fp8Weight, Int4Weight, Mxfp4Weight, Nvfp4Weight, PackedWeight, pack
 from samebits.llm import LLM
 from samebits.numerics import NUMERICS_VERSION, fingerprint
-from samebits.operands import Norm, Rope, Temperature
+from samebits.operands import DeltaRule, DeltaState, Norm, Rope, Temperature
 from samebits.ops.attention.append import append_kv
 from samebits.ops.attention.merge import merge_states
 from samebits.ops.attention.op import attention
+from samebits.ops.delta.op import delta_rule
 from samebits.ops.experts.op import experts
 from samebits.ops.experts.routing import route, topk
 from samebits.ops.linear.op import linear
@@ -25,6 +26,8 @@ __all__ = [
     "NUMERICS_VERSION",
     "Beam",
     "Completion",
+    "DeltaRule",
+    "DeltaState",
     "Fp8Weight",
     "Int4Weight",
     "Job",
@@ -40,6 +43,7 @@ __all__ = [
     "Update",
     "append_kv",
     "attention",
+    "delta_rule",
     "experts",
     "fingerprint",
     "linear",

@@ -2,16 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from samebits.settings import as_python
+from samebits.delta_args import Heads
+from samebits.settings import as_python, check_size
 
 FP8 = torch.float8_e4m3fn
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
 BYTES = (FP8, torch.int8)
 ROPE_STYLES = ("neox", "gptj")
+DELTA_HEAD_SIZES, DELTA_TAPS = (16, 32, 64, 128), range(2, 9)
 
 Scale = float | torch.Tensor
 
@@ -102,3 +105,63 @@ class Rope:
         steps = torch.arange(positions, dtype=torch.float32, device=inv_freq.device)
         angles = (steps[:, None] * inv_freq.float()).double()
         return (torch.cat([angles.cos(), angles.sin()], 1) * factor).float()
+
+
+class DeltaState(NamedTuple):
+    """Slots that each hold what the gated delta rule keeps of one sequence. `DeltaRule.new_state` makes them.
+
+    `matrices` is float32 [slots, Hv, Dv, Dk]. `history` is [slots, Hv, taps - 1, 2 Dk + Dv], and has each
+    value head's last queries, keys and values from before the convolution.
+    """
+
+    matrices: torch.Tensor
+    history: torch.Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """The weights of `delta_rule`, for Hv value heads of Dv columns and `key_heads` of Dk.
+
+    `conv` is [2 key_heads Dk + Hv Dv, taps], with the latest token's tap last. `a_log` and `dt_bias` are
+    [Hv], and `norm` has Dv weights.
+    """
+
+    conv: torch.Tensor
+    a_log: torch.Tensor
+    dt_bias: torch.Tensor
+    norm: Norm
+    key_heads: int
+
+    def __post_init__(self) -> None:
+        for field, rank in (("conv", 2), ("a_log", 1), ("dt_bias", 1)):
+            need_field(f"DeltaRule.{field}", getattr(self, field), FLOATS, rank)
+        if not isinstance(self.norm, Norm):
+            raise TypeError(f"DeltaRule.norm is a {type(self.norm).__name__}; it must be a samebits.Norm")
+        object.__setattr__(self, "key_heads", check_size("DeltaRule.key_heads", self.key_heads))
+
+    def new_state(self, slots: int, dtype: torch.dtype = torch.bfloat16) -> DeltaState:
+        """That many empty states, on the weights' device, for inputs of `dtype`."""
+        heads = delta_heads(self.conv.shape, len(self.a_log), len(self.norm.weight), self.key_heads)
+        slots = check_size("slots", slots)
+        return DeltaState(
+            self.conv.new_zeros(slots, *heads.matrices_shape, dtype=torch.float32),
+            self.conv.new_zeros(slots, *heads.history_shape, dtype=dtype),
+        )
+
+
+def delta_heads(conv: torch.Size, value_heads: int, value_dim: int, key_heads: int) -> Heads:
+    """The sizes that a `DeltaRule`'s shapes imply, if the kernels take them."""
+    channels, taps = conv
+    heads = Heads(
+        key_heads, value_heads, (channels - value_heads * value_dim) // (2 * key_heads), value_dim, taps
+    )
+    if not value_heads or value_heads % key_heads:
+        raise ValueError(f"DeltaRule.key_heads is {key_heads}; it must divide the {value_heads} value heads")
+    if value_dim not in DELTA_HEAD_SIZES:
+        raise ValueError(f"DeltaRule.norm has {value_dim} weights; it must have one of {DELTA_HEAD_SIZES}")
+    if heads.channels != channels or heads.key_dim not in DELTA_HEAD_SIZES or taps not in DELTA_TAPS:
+        raise ValueError(
+            f"DeltaRule.conv has shape {list(conv)}; it must be [{2 * key_heads} Dk + {value_heads * value_dim}, "
+            f"taps], with Dk one of {DELTA_HEAD_SIZES} and taps from {DELTA_TAPS[0]} to {DELTA_TAPS[-1]}"
+        )
+    return heads

@@ -24,6 +24,7 @@ OPS = {
     "topk": "topk",
     "route": "route",
     "few tokens' experts": "experts",
+    "short delta rule": "delta_rule",
 }
 DIFFERENTIABLE = ("short linear", "topk", "route")
 

@@ -5,6 +5,7 @@ import torch
 import samebits as sb
 from samebits.formats import parts_of
 from tests.support.caches import ints, lay_out, random_sequence
+from tests.support.deltas import QWEN, random_deltas
 from tests.support.scenes import Features, Scene
 from tests.support.weights import FP8, random_experts, random_norm, random_weight
 
@@ -101,6 +102,18 @@ def _experts(device, form, tokens, **options):
     return inputs, lambda: sb.experts(x, gate_up, down, weights, ids, **options)
 
 
+def _delta(device, counts, max_q_len):
+    """It writes only slots that it does not read, so that it can be repeated."""
+    case = random_deltas(sum(counts), device, QWEN)
+    state = sb.DeltaState(*(x.normal_() for x in case.new_state(5)))
+    starts = ints([0, *counts], device).cumsum(0, dtype=torch.int32)
+    sources, targets, after, slots = (ints(x, device) for x in ([1, 0], [2, 3], [1, 0], [4, -1]))
+    options = {"q_starts": starts, "max_q_len": max_q_len, "sources": sources, "targets": targets}
+    inputs = [case.projected, *case.weights, *state, starts, sources]
+    columns = case.inputs()
+    return inputs, lambda: sb.delta_rule(*columns, case.rule, state, **options, snapshots=(after, slots))
+
+
 # Each takes a device, and returns the input tensors and a function that runs the op on them.
 CALLS = {
     "short linear": lambda device: _linear(device, 1, 1024),
@@ -126,4 +139,6 @@ CALLS = {
     "few tokens' experts": lambda device: _experts(device, "fp8-row", 5, x_scale="token", weigh="input"),
     "packed experts": lambda device: _experts(device, "packed", 5),
     "prefill experts": lambda device: _experts(device, "plain", 300),
+    "short delta rule": lambda device: _delta(device, [3, 1], 3),
+    "prefill delta rule": lambda device: _delta(device, [80, 7], None),
 }

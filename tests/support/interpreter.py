@@ -10,6 +10,7 @@ from triton.runtime import interpreter
 
 from samebits.kernels import pairs
 from samebits.kernels.conversions import HIGH_INT8, LOW_INT8
+from samebits.kernels.delta.scan import STORE
 from samebits.kernels.dots import COPY
 from samebits.kernels.reductions import larger
 
@@ -90,7 +91,10 @@ def install():
         return self.min_max(inputs[0], np.max) if self.combine_fn == larger else reduce(self, inputs)
 
     def assemble(self, code, constraints, values, *rest):
-        if values[0].dtype.scalar == tl.int32:
+        if code == STORE.value:
+            addresses = values[0].data.astype(np.uint64)
+            interpreter._interpreter.store(addresses, values[1].data, np.ones_like(addresses, dtype=bool))
+        elif values[0].dtype.scalar == tl.int32:
             values = [interpreter.TensorHandle(_on_pairs(code, values), tl.int32)]
         elif code != COPY.value:
             byte = values[0].data >> {LOW_INT8.value: 0, HIGH_INT8.value: 8}[code] & 0xFF

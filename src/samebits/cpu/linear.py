@@ -40,6 +40,10 @@ def sigmoid(x: torch.Tensor) -> torch.Tensor:
     return x.neg().exp_().add_(1).reciprocal_()
 
 
+def softplus(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(min=0) + torch.log1p(torch.exp(-x.abs()))
+
+
 def _gate(y: torch.Tensor, activation: str) -> torch.Tensor:
     gate, up = y.chunk(2, -1)
     if activation == "swiglu":

@@ -3,7 +3,7 @@
 import torch
 
 from samebits.cpu.fixed import row_sum, widen
-from samebits.cpu.linear import sigmoid
+from samebits.cpu.linear import sigmoid, softplus
 
 
 def _ranking(x: torch.Tensor) -> torch.Tensor:
@@ -20,7 +20,7 @@ def _scores(x: torch.Tensor, score: str) -> torch.Tensor:
     if score == "sigmoid":
         return sigmoid(x)
     if score == "sqrt_softplus":
-        return (x.clamp(min=0) + torch.log1p(torch.exp(-x.abs()))).sqrt()
+        return softplus(x).sqrt()
     mass = torch.exp(x - x.amax(-1, keepdim=True).nan_to_num(neginf=0.0))
     return mass / row_sum(mass).clamp(min=1)
 

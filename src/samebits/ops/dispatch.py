@@ -19,7 +19,8 @@ class Op:
 
     `run(args, options)` is its eager code. `options` names each option as the caller knows it, in tuples that
     nest as the options do. `outs` has, for the first results, the place in `args` of the caller's tensor for
-    it. With `cached`, the arguments are the fields of an `AttentionArgs`.
+    it. With `cached`, the arguments are the fields of an `AttentionArgs`. Otherwise `state` has the places of
+    any others that the op changes.
 
     `differentiate(run, args, options)` returns the results with a backward pass, or None if it has none for
     such a call.
@@ -34,10 +35,11 @@ class Op:
         outs: Sequence[int] = (),
         cached: bool = False,
         differentiate: Callable[[Run, tuple[Any, ...], Any], Any] = lambda run, args, options: None,
+        state: Sequence[int] = (),
     ) -> None:
         self._name, self._run, self._bridge = name, run, bridge
         self._options, self._outs, self._cached = options, outs, cached
-        self._differentiate = differentiate
+        self._differentiate, self._state, self._changed = differentiate, state, (*outs, *state)
 
     def call(self, args: tuple[Any, ...], options: Any) -> Any:
         """Return what `run` returns. Under `torch.compile`, a placeholder stands for an absent result."""
@@ -51,7 +53,7 @@ class Op:
             # Options are part of a plan's key, so the lookup fails before any check can name the bad one.
             need_hashable(self._options, options)
             raise
-        for at in self._outs:
+        for at in self._changed:
             if args[at] is not None:
                 # A backward pass that saved this tensor must find out that a kernel has overwritten it.
                 increment_version(args[at])
@@ -62,13 +64,14 @@ class Op:
             return results
         with torch.no_grad():
             results = self.call(args, options)
-        written = [args[at] for at in self._outs] + (caches_written(args) if self._cached else [])
+        written = [args[at] for at in self._changed] + (caches_written(args) if self._cached else [])
         if self._bridge.count == 1:
             return link(self._name, args, [results], written)[0]
         return link(self._name, args, results, written)
 
     def _trace(self, args: tuple[Any, ...], options: Any) -> Any:
-        args, written = send(args) if self._cached else (args, [])
+        state = [args[at] for at in self._state if args[at] is not None]
+        args, written = send(args) if self._cached else (args, state)
         if is_grad_enabled() and needs_gradient(args):
             with torch.no_grad():
                 results = self._bridge.trace(args, options, self._outs, written)

@@ -198,6 +198,15 @@ def total(b: Builder, x: Value, steps: Value) -> Value:
 
 
 @_operation(numba.float32)
+def inner(b: Builder, x: Value, y: Value, steps: Value) -> Value:
+    """The dot of two float32 rows."""
+    lanes = cgutils.alloca_once_value(b, _VECTOR(None))
+    with cgutils.for_range(b, steps) as loop:
+        b.store(_multiply_add(b, _vector(b, x, loop.index), _vector(b, y, loop.index), b.load(lanes)), lanes)
+    return b.extract_element(_tree(b, [b.load(lanes)], b.fadd), _I32(0))
+
+
+@_operation(numba.float32)
 def largest(b: Builder, x: Value, steps: Value) -> Value:
     """At least the lowest finite number, and never NaN."""
     return _fold(b, x, steps, LOWEST, lambda new, old: b.select(b.fcmp_ordered(">", new, old), new, old))

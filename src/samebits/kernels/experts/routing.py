@@ -16,6 +16,7 @@ import triton.language as tl
 from samebits.kernels import pdl
 from samebits.kernels.ranking import LOWEST, WARP, best_positions, float_of, keys_of, order_of
 from samebits.kernels.reductions import exponent_base, halving_sum
+from samebits.kernels.softplus import softplus
 
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 
@@ -75,11 +76,7 @@ def _score(logits: tl.tensor, base: tl.tensor, share: tl.tensor, c: tl.constexpr
     elif c.score == "sigmoid":
         return tl.sigmoid(x)
     else:
-        # ln(1 + u) for a small u too: the quotient undoes the rounding of 1 + u.
-        u = tl.exp(-tl.abs(x))
-        rounded = (1.0 + u) - 1.0
-        tail = tl.where(rounded == 0, u, tl.log(1.0 + u) * (u / rounded))
-        return tl.sqrt(tl.maximum(x, 0.0) + tail)
+        return tl.sqrt(softplus(x))
 
 
 @triton.jit

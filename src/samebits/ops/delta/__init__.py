@@ -1,0 +1,1 @@
+"""`delta_rule`, and the gate that follows gated attention."""
