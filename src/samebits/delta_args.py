@@ -49,6 +49,11 @@ class Heads(NamedTuple):
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
+    def widths(self) -> list[int]:
+        """The columns of `qkv`, `gate`, b and a."""
+        return [self.channels, self.value_heads * self.value_dim, self.value_heads, self.value_heads]
+
+    @property
     def inputs(self) -> int:
         """The columns of `qkv` that one value head reads."""
         return 2 * self.key_dim + self.value_dim

@@ -161,7 +161,8 @@ def delta_heads(conv: torch.Size, value_heads: int, value_dim: int, key_heads: i
         raise ValueError(f"DeltaRule.norm has {value_dim} weights; it must have one of {DELTA_HEAD_SIZES}")
     if heads.channels != channels or heads.key_dim not in DELTA_HEAD_SIZES or taps not in DELTA_TAPS:
         raise ValueError(
-            f"DeltaRule.conv has shape {list(conv)}; it must be [{2 * key_heads} Dk + {value_heads * value_dim}, "
-            f"taps], with Dk one of {DELTA_HEAD_SIZES} and taps from {DELTA_TAPS[0]} to {DELTA_TAPS[-1]}"
+            f"DeltaRule.conv has shape {list(conv)}; it must be [{2 * key_heads} Dk + "
+            f"{value_heads * value_dim}, taps], with Dk one of {DELTA_HEAD_SIZES} and taps from "
+            f"{DELTA_TAPS[0]} to {DELTA_TAPS[-1]}"
         )
     return heads

@@ -1,6 +1,7 @@
 """From `LLM`'s `speculate` argument to the drafters that its engine may use."""
 
 import os
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -9,12 +10,13 @@ from samebits.engine.drafters.decoding import DraftModel
 from samebits.engine.drafters.dflash import DFlashDrafter
 from samebits.engine.drafters.eagle3 import Eagle3Drafter
 from samebits.engine.drafters.lookup import Lookup
+from samebits.engine.drafters.mtp import MtpDrafter
 from samebits.engine.drafters.plan import Drafting
 from samebits.engine.drafters.trained import TrainedDrafter
 from samebits.models.cache import store_spec
 from samebits.models.draft_copy import DraftCopy
 from samebits.models.spec import Spec, Weights
-from samebits.models.trained import DFlash, Eagle3, Trained
+from samebits.models.trained import DFlash, Eagle3, Mtp, Trained
 
 if TYPE_CHECKING:
     from samebits.checkpoint import Checkpoint
@@ -24,7 +26,7 @@ Speculate: TypeAlias = "Literal[False] | str | os.PathLike[str] | Checkpoint | T
 LAYER_BYTES = 110 << 20
 # "auto" makes a 4-bit copy only if that should take at most this share of the model's time for a pass.
 MOST_COPY_SHARE = 0.6
-_TRAINED: dict[type, type[TrainedDrafter]] = {Eagle3: Eagle3Drafter, DFlash: DFlashDrafter}
+_TRAINED: dict[type, type[TrainedDrafter]] = {Eagle3: Eagle3Drafter, DFlash: DFlashDrafter, Mtp: MtpDrafter}
 
 
 def check_speculate(speculate: object) -> None:
@@ -81,6 +83,13 @@ def choose_drafting(
         return None
     if speculate == "self":
         return Drafting(copy=DraftCopy(model.weights))
+    if speculate == "auto" and model.load_mtp:
+        try:
+            return _trained_drafting(model.load_mtp(pack), model)
+        except (ValueError, OSError) as error:
+            warnings.warn(
+                f"the checkpoint's MTP head cannot be read, and so does not draft: {error}", stacklevel=3
+            )
     if speculate == "auto" and copy_pays(model.spec, model.weights):
         return Drafting(Lookup, Lookup.store, DraftCopy(model.weights), optional_copy=True)
     if speculate in ("auto", "lookup"):

@@ -5,6 +5,7 @@ import torch
 
 import samebits as sb
 from samebits.bench.attention_case import Shape
+from samebits.bench.delta import DeltaCase
 from samebits.bench.flashinfer_attention import _ragged
 from samebits.bench.sampling import RECIPES
 from samebits.bench.sampling_case import SamplingCase
@@ -13,6 +14,7 @@ from samebits.bench.vllm_int4 import gptq_tensors
 from samebits.bench.weights import int4_scale
 from samebits.checkpoint import random_checkpoint, update
 from tests.support.checkpoints import CPU
+from tests.support.deltas import SMALL
 from tests.support.moe_checkpoints import mixture_config
 
 
@@ -60,3 +62,8 @@ def test_flashinfer_gets_only_the_pages_in_use():
     parts = _ragged(table, lengths)
     assert [part.tolist() for part in parts] == [[0, 2, 3, 6], [0, 1, 3, 6, 7, 8], [1, 1, 32]]
     assert {part.dtype for part in parts} == {torch.int32}
+
+
+def test_the_delta_rules_case_matches_its_expected_values(device):
+    case = DeltaCase(2, 5, SMALL, str(device))
+    torch.testing.assert_close(case.call(0).float(), case.expected(), rtol=0.01, atol=0.01)

@@ -18,7 +18,13 @@ def save(folder, family="ministral3", **overrides):
 
 @pytest.mark.parametrize(
     ("family", "tied"),
-    [("gemma3_text", True), ("ministral3", True), ("ministral3", False), ("mistral", False)],
+    [
+        ("gemma3_text", True),
+        ("ministral3", True),
+        ("ministral3", False),
+        ("mistral", False),
+        ("qwen3_5_text", False),
+    ],
 )
 @torch.no_grad()
 def test_text_matches_transformers_under_either_naming(tmp_path, family, tied):

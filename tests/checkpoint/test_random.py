@@ -38,8 +38,10 @@ def test_logits_keep_their_size_through_32_layers(device, options, arguments):
 )
 def test_tokens_still_spread_over_the_experts_after_12_layers(family, options):
     config = mixture_config(family, num_hidden_layers=12, no_rope_layers=None, **options)
+    config.pop("layer_types", None)
     logits, routes = logits_and_routes(random_checkpoint(config, CPU))
-    shares = routes[-1].flatten().bincount() / routes[-1].numel()
+    chosen = routes[-1][:, : config["num_experts_per_tok"]]
+    shares = chosen.flatten().bincount() / chosen.numel()
     assert logits.isfinite().all()
     assert 1 / shares.square().sum() > 0.7 * EXPERTS
 

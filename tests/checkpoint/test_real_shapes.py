@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from samebits.bench.shapes import SHAPES
 from samebits.checkpoint.assembly import Assembly
 from samebits.checkpoint.config import read_names
 from samebits.checkpoint.loader import check_leftovers
@@ -71,6 +72,11 @@ MODELS = {
         },
         131072,
     ),
+    "Qwen3.5-9B": (
+        {"model_type": "qwen3_5", "text_config": SHAPES["qwen3.5-9b"], "vision_config": {"depth": 1}},
+        262144,
+    ),
+    "Qwen3.5-35B-A3B": (SHAPES["qwen3.5-35b-a3b"] | {"num_hidden_layers": 4, "layer_types": None}, 262144),
     "GLM-4.7-Flash": (sized("glm4_moe_lite", 2048, 10240, 20, 20, 154880, 202752, **GLM), 202752),
 }
 

@@ -4,12 +4,15 @@ import pytest
 import torch
 
 from samebits.bench.shapes import SHAPES
+from samebits.checkpoint import random_checkpoint
 from samebits.checkpoint.config import read_spec
 from samebits.engine.drafters.lookup import Lookup
 from samebits.engine.layout import CachePlan
 from samebits.engine.request import Request, SamplingParams
 from samebits.engine.scheduler import Decode, Scheduler
-from samebits.models.cache import PAGE_SIZE, store_spec
+from samebits.models.cache import PAGE_SIZE, layer_groups, store_spec
+from tests.support.checkpoints import CPU, tiny_config
+from tests.support.engines import assert_alone_batched_and_rescored_agree
 
 GPT_OSS, LLAMA = SHAPES["gpt-oss-20b"], SHAPES["llama-3.1-8b"]
 MISTRAL = {
@@ -54,3 +57,11 @@ def test_a_model_with_full_attention_has_one_table(lookup):
     layout = lay_out(LLAMA, 1 << 28, lookup)
     assert len(layout.pool.groups) == 1 and not layout.pool.windowed
     assert layout.context == layout.pool.pages * PAGE_SIZE
+
+
+@pytest.mark.parametrize(("layers", "sizes"), [(34, [5] * 5 + [4, 5]), (26, [4] * 5 + [2, 4]), (48, [8] * 6)])
+def test_a_few_unused_layers_spare_gemma_a_table_for_each_layer(layers, sizes):
+    config = tiny_config("gemma3_text", num_hidden_layers=layers, layer_types=None)
+    assert [len(group.layers) for group in layer_groups(read_spec(config))] == sizes
+    if layers == 26:
+        assert_alone_batched_and_rescored_agree(random_checkpoint(config, CPU), None)

@@ -75,7 +75,7 @@ class Device:
             for position in range(start, end):
                 self.write(request, position, request.span(0, end))
         results = []
-        for request, start, end, scored, samples in chunks:
+        for request, start, end, scored, samples, _ in chunks:
             picks = {i: self.pick(request, request.span(0, i + 1)) for i in range(start, end)}
             if scored:
                 results.append(Result(request, [], [picks[i] for i in scored]))

@@ -26,6 +26,7 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers
         ("eagle3", {}, True),
         ("dflash", {}, False),
         ("lookup", WINDOWED, False),
+        ("self", {"family": "qwen3_5_text"}, False),
     ],
 )
 def test_no_variant_is_new_after_start_up(tmp_path, drafter, config, packed):

@@ -144,6 +144,16 @@ def _penalties(draw):
 
 FOUR_BIT = ("mxfp4", "nvfp4", "int4")
 QUANTIZED_INPUTS = [("fp8-tensor", 0.01), ("fp8-row", "token"), ("fp8-block", "group")]
+
+
+def _delta(draw):
+    qkv, gate, b, a = (draw.values(40, n) for n in (512, 256, 2, 2))
+    weights = draw.values(512, 4), draw.values(2) - 3, draw.values(2), sb.Norm(draw.values(128), 1e-6)
+    rule = sb.DeltaRule(*weights, 1)
+    state, starts = rule.new_state(2), torch.tensor([0, 37, 40], dtype=torch.int32, device=qkv.device)
+    return [sb.delta_rule(qkv, gate, b, a, rule, state, q_starts=starts, out_dtype=F32), state.matrices]
+
+
 OPS = {
     **{f"linear {form}": partial(_linear, form, None, torch.bfloat16) for form in FORMATS},
     **{
@@ -165,6 +175,7 @@ OPS = {
     "attention mla": partial(_attention, heads=(16, 1), d=576, dv=512),
     "append_kv": _append,
     "merge_states": _merge,
+    "delta_rule": _delta,
     "topk and route": _route,
     "experts plain": partial(_experts, "plain"),
     "experts fp8-row": partial(_experts, "fp8-row", x_scale="token", weigh="input"),

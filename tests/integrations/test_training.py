@@ -27,7 +27,7 @@ ROWS = [
     for n in (70, 5, 1, 33)
 ]
 # A GPU compiles each family's kernels, so it runs one for each path through the backward pass.
-ON_GPU = ("mistral", "qwen3", "gpt_oss", "deepseek_v3")
+ON_GPU = ("mistral", "qwen3", "gpt_oss", "deepseek_v3", "qwen3_5_moe_text")
 FAMILIES_AND_DEVICES = pytest.mark.parametrize(
     ("family", "place"),
     [*((x, "cpu") for x in EVERY_FAMILY), *(pytest.param(x, "cuda", marks=pytest.mark.gpu) for x in ON_GPU)],

@@ -131,9 +131,9 @@ def test_real_weights_give_the_engines_logits(device, name):
     assert_scores_equal(model, checkpoint, assert_equals_the_engine(model, checkpoint, (9, 4, 1))[:1])
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "ministral3"])
+@pytest.mark.parametrize("family", ["gemma3_text", "ministral3", "qwen3_5_text", "qwen3_5_moe_text"])
 def test_the_text_of_a_multimodal_model_equals_the_engines_and_updates_it(tmp_path, family):
-    model = tiny_multimodal(family, eos_token_id=None, pad_token_id=0)
+    model = tiny_multimodal(family, eos_token_id=None, pad_token_id=0, **MIXTURES.get(family, {}))
     model.save_pretrained(tmp_path)
     checkpoint = load(tmp_path, model.device)
     for parameter in patch(model).parameters():

@@ -13,11 +13,13 @@ from samebits.engine.drafters.chain import Chain
 from samebits.engine.rows import Rows
 from samebits.formats import packing
 from samebits.ops import drafts
+from samebits.ops.delta.gate import sigmoid_gate
 from samebits.ops.linear.heads import project_heads
 from samebits.ops.rescore import rescore
 from samebits.ops.round_int4 import round_int4
 from samebits.ops.unpack import unpack
 from tests.support.calls import CALLS
+from tests.support.deltas import QWEN, random_deltas
 from tests.support.descriptors import stray_descriptors
 from tests.support.offline import SHARED_BYTES, compiling_for
 from tests.support.penalties import loaded, request_of, rows_of
@@ -194,3 +196,20 @@ def test_a_batch_is_split_only_if_it_could_hold_a_long_sequence():
 def test_the_merge_of_the_most_lanes_stays_in_registers():
     _, merge = decode_kernels(1, 1, 8192)
     assert "STL" not in get_sass(merge.asm["cubin"])
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_the_gates_of_qwen3_5(arch):
+    heads = torch.zeros(2, 16, 2, 256).bfloat16()
+    with compiling_for(arch) as kernels:
+        sigmoid_gate(*heads.unbind(2), "safe")
+        sb.route(torch.zeros(2, 257), 8, shared_gate=True)
+    assert [kernel.name for kernel in kernels] == ["gate_kernel", "routing_kernel"]
+
+
+def test_the_delta_rules_long_recurrence_stays_in_registers():
+    case = random_deltas(32, "cpu", QWEN)
+    with compiling_for(90) as kernels:
+        case()
+    code = get_sass(kernels[1].asm["cubin"])
+    assert kernels[1].name == "delta_kernel" and not re.search(r"STL|STS|BAR", code)

@@ -202,3 +202,12 @@ def test_shapes_and_strides_change_no_bit(device):
 def test_errors_name_the_argument(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.zeros(64))
+
+
+def test_a_shared_gate_adds_its_expert_and_leaves_the_others_alone(device):
+    logits = torch.randn(3, 257, device=device)
+    logits[1, -1], logits[2, -1] = 50, torch.nan
+    (weights, ids), (plain, plain_ids) = sb.route(logits, 8, shared_gate=True), sb.route(logits[:, :-1], 8)
+    assert torch.equal(weights[:, :8], plain) and torch.equal(ids[:, :8], plain_ids)
+    assert ids[:, 8].tolist() == [256] * 3
+    assert weights[:, 8].tolist() == pytest.approx([logits[0, -1].sigmoid().item(), 1, 0])

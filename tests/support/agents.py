@@ -217,8 +217,8 @@ class Chat:
         return parser.whole, parser.reasoning, [(call.name, call.arguments) for call in parser.tool_calls]
 
 
-def save_agent(folder):
+def save_agent(folder, family="qwen3"):
     """A random model with the usual geometry, which can reason and call tools."""
     tokenizer = FAMILIES["hermes"].tokenizer()
     tokenizer.save_pretrained(folder)
-    return save_tiny(folder, "qwen3", eos_token_id=tokenizer.convert_tokens_to_ids("<|im_end|>"))
+    return save_tiny(folder, family, eos_token_id=tokenizer.convert_tokens_to_ids("<|im_end|>"))

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from samebits.models.cache import PAGE_SIZE, KVCache, Placement, layer_groups
 from samebits.models.decoder import Batch, Decoder
+from samebits.models.states import StateSlots
 
 CPU = torch.device("cpu")
 # One geometry for every test, since each new shape compiles kernels. Heads are 32 wide.
@@ -34,6 +35,13 @@ GRANITE = {
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _TOKEN_IDS = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
 _MIXED_WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+HYBRID = {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    **{"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+}
 # The families without experts. Options that are easy to miss are set so that missing one shows in 48 tokens.
 FAMILIES = {
     "llama": {},
@@ -64,6 +72,7 @@ FAMILIES = {
         "query_pre_attn_scalar": 100,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
+    "qwen3_5_text": HYBRID,
     "granite": GRANITE,
     "granitemoehybrid": {
         **GRANITE,
@@ -95,8 +104,11 @@ def tiny_multimodal(family, **overrides):
         **{"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28, "patch_size": 14},
     }
     text = tiny_config(family, **overrides)
+    if family.startswith("qwen3_5"):
+        vision = {"depth": 1, "num_heads": 1, "num_position_embeddings": 4, "patch_size": 2}
+        vision |= dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 16)
     config = AutoConfig.for_model(
-        "gemma3" if family == "gemma3_text" else "mistral3",
+        family.removesuffix("_text") if family.endswith("_text") else "mistral3",
         text_config=text,
         vision_config=vision,
         mm_tokens_per_image=4,
@@ -112,7 +124,8 @@ def randomized(model, dtype=torch.bfloat16):
         mean, spread = (
             (1, 0.3) if "norm" in name else (0, 0.3 if "bias" in name else parameter.shape[-1] ** -0.5)
         )
-        parameter.data.normal_(mean, spread, generator=generator)
+        # With the usual decays, a state would forget a token at once.
+        parameter.data.normal_(-3 if "A_log" in name else mean, spread, generator=generator)
     for name, buffer in model.named_buffers():
         if "bias" in name:
             buffer.normal_(0, 0.1, generator=generator)
@@ -166,7 +179,9 @@ def new_decoder(checkpoint, pages):
     """It has that many pages for each cache group."""
     spec, embedding = checkpoint.spec, checkpoint.weights.embedding
     groups = len(layer_groups(spec))
-    cache = KVCache(spec, Placement(pages * groups, range(groups), groups), embedding.dtype, embedding.device)
+    cache = KVCache(
+        spec, Placement(pages * groups, range(groups), groups, 1), embedding.dtype, embedding.device
+    )
     return Decoder(spec, checkpoint.weights, cache, pages * PAGE_SIZE)
 
 
@@ -176,6 +191,7 @@ def our_logits(checkpoint, tokens=TOKENS):
     batch = Batch(
         *(torch.tensor(x, dtype=torch.int32, device=decoder.device) for x in described), len(tokens)
     )
+    batch = batch._replace(slots=StateSlots(*batch.seq_lens.new_full([2, 1], -1)))
     return decoder.logits(decoder.forward(tokens.to(decoder.device), batch)).cpu()
 
 

@@ -15,8 +15,8 @@ from tests.support.prompts import mixed_params, random_prompts
 VOCABULARY = TINY["vocab_size"]
 
 
-def save_model(folder, **overrides):
-    return save_tiny(folder, "qwen3", eos_token_id=None, **overrides)
+def save_model(folder, family="qwen3", **overrides):
+    return save_tiny(folder, family, eos_token_id=None, **overrides)
 
 
 def tiny_llm(folder, device, speculate=False, **options):
@@ -68,7 +68,9 @@ def paused(llm):
 
 
 def is_idle(llm):
-    stats = llm.stats()
+    stats, states = llm.stats(), llm.engine.scheduler.pool.states
+    if states and states.allocator.free < states.allocator.pages:
+        return False
     return (stats.running, stats.waiting, stats.free_pages) == (0, 0, stats.pages)
 
 

@@ -14,6 +14,7 @@ from samebits.models.layers import mixture
 from tests.support.asserts import assert_as_accurate
 from tests.support.checkpoints import (
     GRANITE,
+    HYBRID,
     TINY,
     TOKENS,
     YARN,
@@ -47,6 +48,13 @@ MIXTURES = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": WIDTH,
         "norm_topk_prob": True,
+    },
+    "qwen3_5_moe_text": {
+        **HYBRID,
+        "num_experts": EXPERTS,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": WIDTH,
+        "shared_expert_intermediate_size": WIDTH,
     },
     "gpt_oss": {
         **_LOCAL,
@@ -154,7 +162,8 @@ class Rerouted(TorchFunctionMode):
         result = function(*args, **kwargs or {})
         if function not in (torch.topk, torch.Tensor.topk) or args[0].shape[1:] != (self.experts,):
             return result
-        ids = next(self.routes)
+        # A gated shared expert follows those that were chosen.
+        ids = next(self.routes)[:, : result.indices.shape[1]]
         self.agreed.append((ids.sort().values == result.indices.sort().values).all(1))
         return args[0].gather(1, ids), ids
 

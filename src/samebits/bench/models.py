@@ -21,6 +21,7 @@ from samebits.llm import LLM
 from samebits.models.cache import PAGE_SIZE, page_bytes
 from samebits.models.layers.mixture import MixtureSpec
 from samebits.models.spec import Projection, Spec, Weights
+from samebits.models.states import state_bytes
 
 
 def _matrix_bytes(*projections: Projection) -> int:
@@ -29,12 +30,15 @@ def _matrix_bytes(*projections: Projection) -> int:
 
 def step_bytes(spec: Spec, weights: Weights, batch: int, length: int) -> int:
     """What a step is expected to read, with sequences of `length` tokens that pick their experts evenly."""
-    token_bytes = page_bytes(spec, weights.embedding.dtype) / PAGE_SIZE / len(spec.layers)
-    total = float(_matrix_bytes(weights.head))
+    token_bytes = (
+        page_bytes(spec, weights.embedding.dtype) / PAGE_SIZE / (len(spec.layers) - len(spec.recurrent))
+    )
+    # Recurrent states are read and then written.
+    total = float(_matrix_bytes(weights.head) + 2 * batch * state_bytes(spec))
     for kind, layer in zip(spec.layers, weights.layers, strict=True):
         cache = kind.mixer.cache
         keys = (length - 1) % cache.chunk + 1 if cache.chunk else min(length, cache.window or length)
-        total += _matrix_bytes(*layer.projections) + batch * keys * token_bytes
+        total += _matrix_bytes(*layer.projections) + (0 if kind.mixer.state else batch * keys * token_bytes)
         if isinstance(kind.mlp, MixtureSpec):
             m, experts = kind.mlp, layer.mlp
             visited = m.experts * (1 - (1 - m.active / m.experts) ** batch) + experts.shared
@@ -77,6 +81,8 @@ def _time_ours(model: str, quantize: str | None, pack: bool) -> _Ours:
     )
     reads = [step_bytes(loaded.spec, loaded.weights, batch, PROMPT_TOKENS + STEPS // 2) for batch in BATCHES]
     token = page_bytes(loaded.spec, loaded.weights.embedding.dtype) // PAGE_SIZE
+    # vLLM keeps a few recurrent states of each sequence in its cache.
+    token += 3 * state_bytes(loaded.spec) // PROMPT_TOKENS
     for_vllm = vllm.Model(SHAPES.get(model, model), quantize, llm.spec.vocabulary, size, token)
     return _Ours(times, reads, ready, time_update(llm, loaded) if model in SHAPES else None, memory, for_vllm)
 

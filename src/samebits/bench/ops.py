@@ -24,6 +24,7 @@ SUITES = {
     "attention-sharing": "attention:sharing_suite",
     "attention-unseen": "attention:unseen_suite",
     "merge": "attention:merge_suite",
+    "delta-rule": "delta:delta_suite",
     "routing": "experts:routing_suite",
     "experts": "experts:experts_suite",
     "experts-packed": "experts:packed_suite",

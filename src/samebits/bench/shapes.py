@@ -60,11 +60,42 @@ _GPT_OSS_20B = {
     "quantization_config": {"quant_method": "mxfp4"},
 }
 
+
+def _qwen3_5(kind: str, hidden: int, layers: int, kv_heads: int, **mlp: int) -> dict[str, Any]:
+    return {
+        "model_type": f"qwen3_5{kind and '_moe'}_text",
+        "architectures": [f"Qwen3_5{kind}ForCausalLM"],
+        "dtype": "bfloat16",
+        "vocab_size": 248320,
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * (layers // 4),
+        **{"num_attention_heads": 16, "num_key_value_heads": kv_heads, "head_dim": 256},
+        **{"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4},
+        **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+        "max_position_embeddings": 262144,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "tie_word_embeddings": False,
+        **mlp,
+    }
+
+
 SHAPES = {
     "llama-3.2-1b": _dense("Llama", 128256, (2048, 8192), 16, (32, 8, 64), True),
     "llama-3.1-8b": _dense("Llama", 128256, (4096, 14336), 32, (32, 8, 128), False),
     "qwen3-30b-a3b": _QWEN3_30B,
     "gpt-oss-20b": _GPT_OSS_20B,
+    "qwen3.5-9b": _qwen3_5("", 4096, 32, 4, intermediate_size=12288),
+    "qwen3.5-35b-a3b": _qwen3_5(
+        "Moe",
+        2048,
+        40,
+        2,
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+    ),
     # Nothing was tuned on these.
     "qwen3-0.6b": _dense("Qwen3", 151936, (1024, 3072), 28, (16, 8, 128), True),
     "qwen2.5-7b": _dense("Qwen2", 152064, (3584, 18944), 28, (28, 4, 128), False),

@@ -82,7 +82,7 @@ class Assembly:
             return self._norm(source)
         if isinstance(source, VectorSource):
             return self.reader.vector(source)
-        return self.reader.quantized(self._stored(source))
+        return self._stored(source) if source.sensitive else self.reader.quantized(self._stored(source))
 
     def _stored(self, source: ProjectionSource) -> Projection:
         return self.reader.projection(source, self.schemes.get(next(iter(source.parts))))

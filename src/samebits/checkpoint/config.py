@@ -13,10 +13,12 @@ from samebits.checkpoint.names import Names
 from samebits.checkpoint.options import need_option
 from samebits.checkpoint.rope import check_rope, need_rope_by_layer_type, read_context, read_rope
 from samebits.models.layers.attention import AttentionSpec
+from samebits.models.layers.delta import DeltaSpec
 from samebits.models.layers.latent import LatentSpec
 from samebits.models.layers.mixture import MixtureSpec
 from samebits.models.layers.mlp import MlpSpec
 from samebits.models.spec import Spec
+from samebits.operands import DELTA_HEAD_SIZES, DELTA_TAPS
 from samebits.ops.attention.cache import MAX_HEAD_SIZE, WIDE_LATENT
 from samebits.ops.experts.routing import MAX_K, MAX_WIDTH
 
@@ -63,6 +65,9 @@ _SIZES = (
     "qk_rope_head_dim",
     "v_head_dim",
     "qk_nope_head_dim",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "full_attention_interval",
 )
 _HEAD_SIZES = range(16, MAX_HEAD_SIZE + 1, 16)
 
@@ -112,6 +117,18 @@ def _check_attention(spec: AttentionSpec) -> None:
         )
 
 
+def _check_delta(spec: DeltaSpec) -> None:
+    heads = spec.state
+    need_option("linear_key_head_dim", heads.key_dim, DELTA_HEAD_SIZES)
+    need_option("linear_value_head_dim", heads.value_dim, DELTA_HEAD_SIZES)
+    need_option("linear_conv_kernel_dim", heads.taps, DELTA_TAPS)
+    if heads.value_heads % heads.key_heads:
+        raise ValueError(
+            f"the config's linear_num_key_heads is {heads.key_heads}; it must divide "
+            f"linear_num_value_heads, {heads.value_heads}"
+        )
+
+
 def _check_mixture(m: MixtureSpec) -> None:
     if m.experts > MAX_WIDTH or m.active > MAX_K:
         raise ValueError(
@@ -134,6 +151,7 @@ def _check_mixture(m: MixtureSpec) -> None:
 _CHECKS: dict[type, Callable[[Any], None]] = {
     AttentionSpec: _check_attention,
     LatentSpec: _check_latent,
+    DeltaSpec: _check_delta,
     MixtureSpec: _check_mixture,
 }
 
@@ -148,7 +166,7 @@ def read_spec(config: dict[str, Any]) -> Spec:
     head_dim = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
     rope = None if family.rope.by_layer_type else read_rope(c, head_dim)
     attention = AttentionSpec(c.num_attention_heads, c.num_key_value_heads, head_dim, rope)
-    mlp = MlpSpec(c.intermediate_size, ACTIVATIONS[activation])
+    mlp = MlpSpec(getattr(c, family.width), ACTIVATIONS[activation])
     usual = {
         "vocabulary": c.vocab_size,
         "hidden": c.hidden_size,
@@ -164,9 +182,12 @@ def read_spec(config: dict[str, Any]) -> Spec:
     return spec
 
 
-def read_names(config: dict[str, Any]) -> Names:
+def read_names(config: dict[str, Any], quantised: bool = False) -> Names:
+    """`quantised` says that the model is, or will be, even if the config does not say so."""
     spec, (text, nesting) = read_spec(config), text_model(config)
     # DeepSeek and GLM store the layers that predict further tokens after their own.
     further = range(getattr(_with_defaults(text), "num_nextn_predict_layers", None) or 0)
     skipped = tuple(f"{nesting.prefix}model.layers.{len(spec.layers) + i}." for i in further)
-    return Names(spec, FAMILIES[text["model_type"]].layouts, nesting, skipped)
+    family = FAMILIES[text["model_type"]]
+    quantised = quantised or bool(config.get("quantization_config") or config.get("compression_config"))
+    return Names(spec, family.layouts, nesting, skipped + family.skipped, quantised)

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from samebits.checkpoint.names import FUSED, Layout
 from samebits.checkpoint.options import need_option
 from samebits.checkpoint.rope import RopeFeatures, read_rope
+from samebits.delta_args import Heads
 from samebits.models.layers.attention import AttentionSpec, TemperatureSpec
+from samebits.models.layers.delta import DeltaSpec
 from samebits.models.layers.latent import LatentSpec
 from samebits.models.layers.mixture import MixtureSpec
 from samebits.models.layers.mlp import MlpSpec
@@ -184,6 +186,26 @@ def _qwen3_moe(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
     return {"layers": _layers(c, attention, mlps)}
 
 
+def _qwen3_5(c: Any, attention: AttentionSpec, mlp: FeedForwardSpec) -> Fields:
+    counts = c.linear_num_key_heads, c.linear_num_value_heads
+    heads = Heads(*counts, c.linear_key_head_dim, c.linear_value_head_dim, c.linear_conv_kernel_dim)
+    mixers: dict[str, MixerSpec] = {
+        "full_attention": _with_bias(c, attention, head_norms="learned", gated=True),
+        "linear_attention": DeltaSpec(heads),
+    }
+    for kind in c.layer_types:
+        need_option("layer_types", kind, mixers)
+    if "full_attention" not in c.layer_types:
+        raise ValueError("the config's layer_types has no 'full_attention' layer; it must have at least one")
+    return {"layers": _layers(c, [mixers[kind] for kind in c.layer_types], mlp), "norm_offset": 1.0}
+
+
+def _qwen3_5_moe(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    need_option("shared_expert_intermediate_size", c.shared_expert_intermediate_size, [mlp.width])
+    mixture = MixtureSpec(c.num_experts, c.num_experts_per_tok, mlp.width, shared=1, shared_gate=True)
+    return _qwen3_5(c, attention, mixture)
+
+
 def _gpt_oss(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
     mixers = _windowed_by_type(c, _with_bias(c, attention, sinks=True))
     return {"layers": _layers(c, mixers, _mixture(c, replace(mlp, activation="swiglu_oss"), bias=True))}
@@ -271,6 +293,8 @@ class Family(NamedTuple):
     frees: tuple[str, ...] = ()  # options that it reads, and other families refuse
     rope: RopeFeatures = RopeFeatures()
     activation: str = "hidden_act"  # the option that names it
+    width: str = "intermediate_size"  # the option that has the MLP's
+    skipped: tuple[str, ...] = ()  # the starts of the names in modules that a decoder does not run
 
 
 _NO_LAYER_TYPES = {"layer_types": (None,)}
@@ -282,6 +306,20 @@ _DEEPSEEK_ROUTING = {
 }
 _FUSED = Layout(experts=FUSED)
 _LLAMA4 = Layout("feed_forward", "router", shared="shared_expert")
+_QWEN3_5 = Family(
+    "Qwen3_5ForCausalLM",
+    _qwen3_5,
+    {
+        "hidden_act": ("silu", "swish", None),
+        "attn_output_gate": (True, None),
+        "output_gate_type": ("silu", "swish", None),
+        "mlp_only_layers": ([], None),
+        "norm_topk_prob": (True, None),
+        "sliding_window": (None,),
+    },
+    rope=RopeFeatures(partial=True),
+    skipped=("mtp.",),
+)
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", _llama, _NO_WINDOWS),
@@ -336,6 +374,13 @@ FAMILIES = {
         (Layout("block_sparse_moe", experts=("w1", "w3", "w2")), _FUSED),
     ),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", _qwen3_moe, _NO_LAYER_TYPES, (Layout(), _FUSED)),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5._replace(
+        architecture="Qwen3_5MoeForCausalLM",
+        fields=_qwen3_5_moe,
+        layouts=(Layout(experts=FUSED, shared="shared_expert"), Layout(shared="shared_expert")),
+        width="moe_intermediate_size",
+    ),
     "gpt_oss": Family(
         "GptOssForCausalLM",
         _gpt_oss,

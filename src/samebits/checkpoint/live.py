@@ -35,7 +35,7 @@ def from_model(
     dtype, inner = _checked_dtype(dtype, quantize), pretrained_in(model)
     if inner.get_output_embeddings() is None:
         raise TypeError(f"model is a {type(inner).__name__}, which has no lm_head; it must be a causal LM")
-    names = read_names(inner.config.to_dict() | {"architectures": None})
+    names = read_names(inner.config.to_dict() | {"architectures": None}, bool(quantize))
     given = as_stored(names, live_tensors(model))
     # Parameters that are equal now but not shared may drift apart in training.
     tied = f"{names.head_module}.weight" not in given

@@ -4,6 +4,8 @@ import dataclasses
 import os
 import sys
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 from transformers import PreTrainedTokenizerBase
 
+from samebits.checkpoint import mtp
 from samebits.checkpoint.assembly import Assembly, embedding_module
 from samebits.checkpoint.config import read_names
 from samebits.checkpoint.files import CONFIG, MODELOPT_CONFIG, Files
@@ -22,6 +25,7 @@ from samebits.checkpoint.schemes import Scheme, read_schemes, stored_schemes
 from samebits.checkpoint.tensors import GivenTensors, RandomTensors, StoredTensors
 from samebits.checkpoint.text import read_stop_tokens, read_tokenizer
 from samebits.models.spec import Spec, Weights
+from samebits.models.trained import Mtp
 from samebits.operands import HALVES
 from samebits.ops.checks import need_choice
 
@@ -64,6 +68,8 @@ class Checkpoint:
     tokenizer: PreTrainedTokenizerBase | None = None
     sampling_defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
     state: State = dataclasses.field(default_factory=State)
+    # If its files have an MTP head, this reads it. It takes `pack`.
+    load_mtp: Callable[[bool], Mtp] | None = None
 
 
 def load(
@@ -105,7 +111,12 @@ def load(
         pack_weights(weights)
     spec = dataclasses.replace(names.spec, tied=weights.head.weight is weights.embedding)
     recipe, defaults = Recipe(names, schemes, quantize), read_sampling_defaults(files)
-    return Checkpoint(spec, weights, recipe, stop_tokens, tokenizer, defaults, State(files.commit))
+    head = (
+        partial(mtp.load_mtp, shards, names, schemes, device, dtype, quantize)
+        if mtp.MARK in tensors
+        else None
+    )
+    return Checkpoint(spec, weights, recipe, stop_tokens, tokenizer, defaults, State(files.commit), head)
 
 
 def random_checkpoint(
@@ -140,7 +151,7 @@ def _checked_dtype(dtype: torch.dtype | str | None, quantize: str | None) -> tor
 def _read_config(
     config: dict[str, Any], modelopt_config: dict[str, Any], quantize: str | None
 ) -> tuple[Names, dict[str, Scheme]]:
-    names = read_names(config)
+    names = read_names(config, bool(modelopt_config or quantize))
     schemes = read_schemes(names, config, modelopt_config)
     if schemes and quantize:
         stored_as = " and ".join(sorted({scheme.number_format for scheme in schemes.values()}))

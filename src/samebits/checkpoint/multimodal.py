@@ -19,8 +19,6 @@ class Nesting(NamedTuple):
 
     def as_stored(self, name: str) -> str:
         """The name that the Hub's checkpoints have for a tensor, which transformers may have renamed."""
-        if not self.prefix:
-            return name
         return _HEAD.sub(self.prefix, _DECODER.sub(f"{self.prefix}model.", name))
 
     def as_held(self, name: str) -> str:
@@ -43,6 +41,10 @@ MULTIMODAL = {
     ),
     "gemma3": Multimodal("Gemma3ForConditionalGeneration", ("gemma3_text",)),
     "mistral3": Multimodal("Mistral3ForConditionalGeneration", ("mistral", "ministral3")),
+    "qwen3_5": Multimodal("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",), ("visual",), False),
+    "qwen3_5_moe": Multimodal(
+        "Qwen3_5MoeForConditionalGeneration", ("qwen3_5_moe_text",), ("visual",), False
+    ),
 }
 
 

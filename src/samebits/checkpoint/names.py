@@ -14,6 +14,7 @@ import torch
 
 from samebits.checkpoint.multimodal import Nesting
 from samebits.models.layers.attention import AttentionSpec, AttentionWeights
+from samebits.models.layers.delta import DeltaSpec, DeltaWeights
 from samebits.models.layers.latent import LatentSpec, LatentWeights
 from samebits.models.layers.mixture import MixtureSpec
 from samebits.models.layers.mlp import MlpSpec, MlpWeights
@@ -58,16 +59,19 @@ class NormSource(NamedTuple):
 
 
 class VectorSource(NamedTuple):
-    """A tensor that is kept in float32."""
+    """A small tensor, which is kept in float32 unless it is `rounded` to the model's type."""
 
     name: str
     width: int
+    columns: int | None = None  # if it is a matrix
+    rounded: bool = False
 
 
 class ProjectionSource(NamedTuple):
     parts: dict[str, int]  # each module and its row count, in the order in which they are stacked
     columns: int
     bias: bool = False
+    sensitive: bool = False  # `quantize` leaves it in 16 bits
 
 
 class FusedSource(NamedTuple):
@@ -133,7 +137,7 @@ def _parts(root: str, modules: Sequence[str], *rows: int) -> dict[str, int]:
 
 def _attention(spec: AttentionSpec, layer: str, names: "Names") -> RecordSource:
     root, q, kv = f"{layer}.self_attn", spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    hidden, qkv = names.spec.hidden, _parts(root, names.layouts[0].qkv, q, kv, kv)
+    hidden, qkv = names.spec.hidden, _parts(root, names.layouts[0].qkv, spec.query_columns, kv, kv)
     fields: dict[str, Source] = {"qkv": ProjectionSource(qkv, hidden, spec.qkv_bias)}
     for field, width in (("q_norm", q), ("k_norm", kv)):
         if spec.head_norms == "unit":
@@ -164,9 +168,29 @@ def _latent(spec: LatentSpec, layer: str, names: "Names") -> RecordSource:
     return RecordSource(LatentWeights, fields)
 
 
+def _delta(spec: DeltaSpec, layer: str, names: "Names") -> RecordSource:
+    root, hidden, heads = f"{layer}.linear_attn", names.spec.hidden, spec.state
+    channels, values, *small = heads.widths
+    wide = _parts(root, ("in_proj_qkv", "in_proj_z"), channels, values)
+    rates = _parts(root, ("in_proj_b", "in_proj_a"), *small)
+    # Checkpoints have A_log in float32. transformers rounds it, and `patch` must see the same values.
+    fields: dict[str, Source] = {
+        "inputs": ProjectionSource(wide if names.quantised else wide | rates, hidden),
+        "conv": VectorSource(f"{root}.conv1d.weight", channels, heads.taps, rounded=True),
+        "a_log": VectorSource(f"{root}.A_log", heads.value_heads, rounded=True),
+        "dt_bias": VectorSource(f"{root}.dt_bias", heads.value_heads, rounded=True),
+        "norm": NormSource(f"{root}.norm", heads.value_dim),
+        "out": ProjectionSource({f"{root}.out_proj": hidden}, values),
+    }
+    if names.quantised:
+        fields["rates"] = ProjectionSource(rates, hidden, sensitive=True)
+    return RecordSource(DeltaWeights, fields)
+
+
 _MIXERS: dict[type, Callable[[Any, str, "Names"], RecordSource]] = {
     AttentionSpec: _attention,
     LatentSpec: _latent,
+    DeltaSpec: _delta,
 }
 
 
@@ -176,6 +200,7 @@ class Names:
     layouts: tuple[Layout, ...]  # any of which a checkpoint may use
     nesting: Nesting
     skipped: tuple[str, ...] = ()  # the starts of the names in modules that a decoder does not run
+    quantised: bool = False  # some matrices are, so those that usually are not must be kept apart from them
 
     @property
     def prefix(self) -> str:
@@ -263,10 +288,11 @@ class Names:
             each = [self._mlp(f"{root}.experts.{i}", width, layout.experts) for i in range(count)]
             gate_up, down = [mlp["gate_up"] for mlp in each], [mlp["down"] for mlp in each]
         router = f"{root}.{layout.router}"
+        shared_gate = {f"{root}.{layout.shared}_gate": 1} if mixture.shared_gate else {}
         return ExpertsSource(
             first,
             modules,
-            ProjectionSource({router: count}, hidden, bias),
+            ProjectionSource({router: count} | shared_gate, hidden, bias),
             VectorSource(f"{router}.e_score_correction_bias", count) if mixture.choice_bias else None,
             gate_up,
             down,

@@ -34,8 +34,9 @@ class Reader:
         return whole
 
     def vector(self, source: VectorSource) -> torch.Tensor:
-        stored = self.tensors.take(source.name, [source.width], torch.float32)
-        return stored.to(self.device, torch.float32, copy=True)
+        shape = [source.width, source.columns] if source.columns else [source.width]
+        dtype = self.dtype if source.rounded else torch.float32
+        return self.tensors.take(source.name, shape, dtype).to(self.device, dtype, copy=True)
 
     def projection(self, source: ProjectionSource, scheme: Scheme | None) -> Projection:
         """The projection as it is stored."""

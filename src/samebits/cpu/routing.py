@@ -1,6 +1,7 @@
 """Top-k as a stable sort, and the routers of mixture-of-experts models."""
 
 import torch
+import torch.nn.functional as F
 
 from samebits.cpu.fixed import row_sum, widen
 from samebits.cpu.linear import sigmoid, softplus
@@ -42,8 +43,12 @@ def route(
     groups: int,
     keep_groups: int,
     scale: float,
+    shared_gate: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     x = widen(logits).masked_fill(logits.isnan(), -torch.inf)
+    if shared_gate:
+        weights, ids = route(x[..., :-1], bias, k, score, renormalize, groups, keep_groups, scale)
+        return torch.cat([weights, sigmoid(x[..., -1:])], -1), F.pad(ids, (0, 1), value=x.shape[-1] - 1)
     scores = _scores(x, score)
     # Every score rises with its logit, which still tells experts apart where their scores round alike.
     rank_by = x if bias is None else scores + widen(bias)

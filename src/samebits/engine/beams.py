@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import torch
 
+from samebits.delta_args import NO_SLOT
 from samebits.engine.groups import PagePool
 from samebits.engine.request import NOT_FINITE, Request
 from samebits.engine.rows import Rows
 from samebits.engine.runner import Runner
 from samebits.engine.scoring import RANKED_ROWS, largest, scores
+from samebits.engine.states import StateUse
 from samebits.engine.transfer import take, upload
 from samebits.models.cache import PAGE_SIZE
 from samebits.models.decoder import Batch
+from samebits.models.states import StateSlots
 from samebits.sampling_params import SamplingParams
 
 MAX_WIDTH = 512
@@ -56,24 +59,39 @@ class Search(NamedTuple):
                 f"width {self.width} and max_tokens {self.budget} need a cache of "
                 f"{pool.size_for(needed) * pool.page_size} tokens; it has {pool.free * pool.page_size}"
             )
+        slots = self._take_slots(pool)
         beams = [Request(self.prompt, SamplingParams(), 1) for _ in range(self.width)]
         try:
-            logits = self._read_prompt(runner, pool, beams[0])
+            logits = self._read_prompt(runner, pool, beams[0], slots[0])
             for beam in beams[1:]:
                 pool.fork(beams[0], beam, shared)
             for beam in beams:
                 pool.reserve_prefill(beam, len(self.prompt) + self.budget - 1)
-            return self._search(_Beams(runner, beams), logits)
+            return self._search(_Beams(runner, beams, slots), logits)
         finally:
             for beam in beams:
                 pool.release(beam)
+            if pool.states:
+                pool.states.allocator.give_back(slots)
 
-    def _read_prompt(self, runner: Runner, pool: PagePool, request: Request) -> torch.Tensor:
-        """Prefill the prompt into the request's pages. Returns the logits after it."""
+    def _take_slots(self, pool: PagePool) -> list[int]:
+        """Two for each beam's recurrent state, since a step must not overwrite a parent that others read."""
+        if pool.states is None:
+            return [NO_SLOT] * (2 * self.width)
+        if 2 * self.width > (free := pool.states.allocator.free):
+            raise ValueError(
+                f"width {self.width} needs {2 * self.width} slots of recurrent state; the cache has {free}, "
+                "and gets more with a larger cache_tokens and max_batch"
+            )
+        return pool.states.allocator.take(2 * self.width)
+
+    def _read_prompt(self, runner: Runner, pool: PagePool, request: Request, slot: int) -> torch.Tensor:
+        """Prefill the prompt into the request's pages and that slot. Returns the logits after it."""
         request.tables, start = [[] for _ in pool.groups], 0
         while start < len(self.prompt):
             end = pool.reserve_prefill(request, min(start + runner.chunk_tokens, len(self.prompt)))
-            rows = Rows.of([request], [end], runner.width, runner.device)
+            states = [StateUse(slot if start else NO_SLOT, slot)]
+            rows = Rows.of([request], [end], runner.width, runner.device, states)
             hidden = runner.prefill_step.read(self.prompt[start:end], [0, end - start], rows, end)
             pool.release_behind(request, end // pool.page_size)
             start = end
@@ -126,7 +144,8 @@ def _extend(live: list[Path], logits: torch.Tensor, count: int) -> Iterator[Path
 class _Beams:
     """The beams' cache. They share the prompt's full pages, and the first one has the rest of it."""
 
-    def __init__(self, runner: Runner, beams: list[Request]) -> None:
+    def __init__(self, runner: Runner, beams: list[Request], slots: list[int]) -> None:
+        self._read, self._written = slots[: len(beams)], slots[len(beams) :]
         self._runner, self._prompt = runner, beams[0].prompt
         self._tables = upload([beam.tables for beam in beams], runner.device).flatten(1)
         # For each beam and position, the beam in whose pages that key is.
@@ -140,10 +159,13 @@ class _Beams:
         writers = self._writers[:count]
         writers[:, first:] = take(self._writers[:, first:], [path.parent for path in live])
         writers[:, length - 1] = torch.arange(count, device=device)
+        slots = upload([[self._read[path.parent] for path in live], self._written[:count]], device)
+        self._read, self._written = self._written, self._read
         batch = Batch(
             upload([length] * count, device),
             self._tables[:count],
             beam_indices=writers[None],
             shared_prefix=(upload([0, count], device), upload([first], device)),
+            slots=StateSlots(slots[0], slots[1]),
         )
         return decoder.logits(decoder.forward(upload([path.tokens[-1] for path in live], device), batch))

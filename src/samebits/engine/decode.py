@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from samebits.delta_args import NO_SLOT
 from samebits.draft_args import OUTCOME_WORDS
 from samebits.engine.draft_policy import MAX_TOKENS, PLAIN, DraftShape
 from samebits.engine.drafters.base import Drafter, beside
@@ -18,6 +19,7 @@ from samebits.engine.graphs import Shape
 from samebits.engine.rows import Rows
 from samebits.engine.slots import Slots
 from samebits.models.decoder import Batch, Decoder
+from samebits.models.states import StateSlots
 from samebits.ops import drafts
 from samebits.ops.attention.rule import SHORT_CONTEXT
 from samebits.ops.drafts import Drafts
@@ -55,6 +57,9 @@ class DecodeStep:
         self.slots = Slots(len(rows.words), most, vocabulary, device)
         # What the check of some drafts leaves for the stage that commits them.
         self._tokens, self._seq_lens = (rows.words.new_zeros(most) for _ in range(2))
+        decoders = [decoder, *(drafter.follower for drafter in drafters)]
+        self._recurrent = [each for each in decoders if each and each.states]
+        self._no_slots = rows.words.new_full([len(rows.words)], NO_SLOT)
         self._masks = {form: _tree_mask(form, device) for form in forms if form.tree}
         self._starts = {
             form: torch.arange(0, most + 1, form.nodes, dtype=torch.int32, device=device) for form in forms
@@ -134,6 +139,8 @@ class DecodeStep:
         paths = outcomes[..., -1]
         for drafter in self._drafters.values():
             drafter.learn(drafted.tokens.flatten(), batch, paths)
+        for decoder in self._recurrent:
+            decoder.accept(batch, (paths >= 0).sum(1, dtype=torch.int32), warmup)
         if shape.form.tree:
             cache = self._decoder.cache
             for table, store in product(cache.placement.tables(rows.page_table), cache.stores):
@@ -143,7 +150,11 @@ class DecodeStep:
         """Views of a step's drafts, and the batch in which the model checks them."""
         size = len(rows.words)
         mask = self._masks[form][:size] if form.tree else None
-        batch = Batch(self._seq_lens[:size], rows.page_table, self._starts[form][: size + 1], form.nodes)
+        # The pass leaves recurrent states as they are, until it is known which drafts are right.
+        slots = StateSlots(rows.field("state"), self._no_slots[:size], tentative=True)
+        batch = Batch(
+            self._seq_lens[:size], rows.page_table, self._starts[form][: size + 1], form.nodes, slots=slots
+        )
         drafted = Drafts(self.drafts(size, form), mask)
         return drafted, batch if mask is None else batch._replace(draft_mask=mask.view(-1, 1))
 

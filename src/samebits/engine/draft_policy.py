@@ -13,6 +13,7 @@ from typing import NamedTuple
 from samebits.draft_args import HISTORY
 from samebits.engine.draft_record import Tally
 from samebits.engine.request import Request
+from samebits.models.states import TENTATIVE_TOKENS
 
 # The sources of drafts: a match in the text, the model's 4-bit copy, and a drafter with weights of its own.
 LOOKUP, COPY, MODEL = "lookup", "self", "model"
@@ -42,7 +43,7 @@ class _Prior(NamedTuple):
 
 PLAIN = DraftShape(0)
 # The most tokens of a step with drafts, and the usual limit, past which a further row is no longer cheap.
-MAX_TOKENS, CHEAP_TOKENS = 96, 64
+MAX_TOKENS, CHEAP_TOKENS = TENTATIVE_TOKENS, 64
 # Text matches come in runs, while a copy is about as good on any text.
 PRIORS = {LOOKUP: _Prior(0.01, 2, 0.5), COPY: _Prior(0.9, 24, 0.97), MODEL: _Prior(0.7, 8, 0.95)}
 # A lookup's chance, once the text's last so many tokens are known to have occurred before.

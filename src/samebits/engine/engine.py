@@ -8,7 +8,7 @@ import torch
 from samebits.engine import memory
 from samebits.engine.draft_policy import MAX_TOKENS
 from samebits.engine.drafters.plan import Drafting
-from samebits.engine.layout import CachePlan
+from samebits.engine.layout import SPARE_SLOTS, CachePlan
 from samebits.engine.loop import Loop
 from samebits.engine.runner import Runner
 from samebits.engine.scheduler import Scheduler
@@ -52,7 +52,11 @@ class Engine:
         self._kv_dtype, self._graphs = kv_dtype, graphs
         self.device, on_gpu = weights.embedding.device, weights.embedding.is_cuda
         plan = CachePlan(
-            store_spec(spec, kv_dtype), drafting.store if drafting else None, spec.context, max_batch
+            store_spec(spec, kv_dtype),
+            drafting.store if drafting else None,
+            spec.context,
+            max_batch,
+            SPARE_SLOTS if drafting else 0,
         )
         self._layout = plan.lay_out(self._cache_pages(plan, cache_tokens))
         self.context, self.cache_bytes = self._layout.context, self._layout.nbytes
@@ -136,14 +140,14 @@ class Engine:
         """The cache's size. An optional 4-bit copy is dropped here if it cannot pay or does not fit."""
         asked, drafting = cache_tokens and cdiv(cache_tokens, PAGE_SIZE), self.drafting or Drafting()
         if self.device.type != "cuda":
-            return asked or min(memory.CPU_CACHE_BYTES // plan.unit_bytes, plan.most_units)
+            return asked or max(plan.units_in(memory.CPU_CACHE_BYTES), 1)
         reserved = slot_bytes(plan.max_batch, max(plan.max_batch, MAX_TOKENS), self._spec.vocabulary)
         spare = memory.spare_bytes(self._spec, self.device, reserved)
         copy = drafting.copy.nbytes if drafting.copy else 0
         # Without graphs a pass takes the host's time, however few bytes it reads.
         if drafting.optional_copy and not (self._graphs and memory.copy_fits(plan, asked, spare, copy)):
             drafting.copy, copy = None, 0
-        pages = asked or min(memory.cache_bytes(spare, copy) // plan.unit_bytes, plan.most_units)
+        pages = asked or plan.units_in(memory.cache_bytes(spare, copy))
         if pages < 1:
             free = torch.cuda.mem_get_info(self.device)[0] - copy
             raise ValueError(

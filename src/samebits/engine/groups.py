@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 
 from samebits.engine.pages import PageAllocator
 from samebits.engine.request import Request
+from samebits.engine.states import StatePool, StateUse
 from samebits.models.reach import Reach
 
 # In a table, this stands for a page that lies behind the window. Attention reports any read of it.
@@ -74,11 +75,19 @@ class PagePool:
 
     `pages` is the cache's size, in pages of every layer. A sequence is admitted only if its windows have
     room for `ahead` pages of prefill a step. A page's content depends on `lookahead` tokens past its end.
+    A model with recurrent layers also has that many `slots` for their states.
     """
 
     def __init__(
-        self, groups: Sequence[CacheGroup], pages: int, page_size: int, ahead: int, lookahead: int = 0
+        self,
+        groups: Sequence[CacheGroup],
+        pages: int,
+        page_size: int,
+        ahead: int,
+        lookahead: int = 0,
+        slots: int = 0,
     ) -> None:
+        self.states = StatePool(slots, page_size) if slots else None
         self._lookahead = lookahead
         self.groups, self.pages, self.page_size, self._ahead = groups, pages, page_size, ahead
         self.windowed = any(group.reach.keys is not None for group in groups)
@@ -117,7 +126,8 @@ class PagePool:
     def match(self, request: Request, positions: int) -> list[list[int]]:
         """Tables for the longest prefix, within `positions`, after which every group can go on."""
         prefixes = self._prefixes(request, positions // self.page_size)[: positions // self.page_size]
-        filled = max(set.intersection(*(group.match(prefixes) for group in self.groups)))
+        lengths = set.intersection(*(group.match(prefixes) for group in self.groups))
+        filled = self.states.match(request, prefixes, lengths) if self.states else max(lengths)
         return [
             [RELEASED] * group.first_needed(filled) + group.cached_pages(prefixes[:filled])
             for group in self.groups
@@ -137,6 +147,10 @@ class PagePool:
         ]
         if not self.has_free(counts):
             return False
+        if self.states:
+            if not self.states.has_room(request.prefixes[:filled]):
+                return False
+            self.states.admit(request, request.prefixes[:filled])
         # All are shared before any is taken, or one group could evict what another has matched.
         for group, table, start in zip(self.groups, matched, starts, strict=True):
             group.allocator.share(table[start:])
@@ -164,6 +178,14 @@ class PagePool:
         for group, table in zip(self.groups, request.tables, strict=True):
             group.reserve(table, length)
         return min(positions, length * self.page_size)
+
+    def use_state(self, request: Request, start: int, end: int) -> StateUse:
+        """The slots for a prefill of those positions."""
+        if self.states is None:
+            return StateUse()
+        return self.states.prefill(
+            request, start, end, self._prefixes(request, max(request.snapshots, default=0))
+        )
 
     def reserve_decode(self, requests: Sequence[Request], positions: int) -> bool:
         """Take pages for that many more positions of every request, or else take none.
@@ -205,11 +227,15 @@ class PagePool:
         for group, table in zip(self.groups, request.tables, strict=False):
             group.release(table, len(table))
         request.tables = []
+        if self.states:
+            self.states.release(request)
 
     def forget(self) -> None:
         """Empty the prefix cache."""
         for allocator in self._group_counts:
             allocator.forget()
+        if self.states:
+            self.states.allocator.forget()
 
     def _prefixes(self, request: Request, filled: int) -> list[tuple[Hashable, bytes]]:
         """The keys of at least its first `filled` pages: its scope, and a SHA-256 of all tokens so far.

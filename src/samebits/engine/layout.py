@@ -9,6 +9,11 @@ from samebits.ops.launch import cdiv
 
 # However long a sequence is, its windows have room for a prefill step of this many tokens.
 LEAST_CHUNK = 512
+# Recurrent states get as much memory as the pages do, but at least this many slots. At most they get this
+# many for each sequence of a full batch, besides.
+LEAST_SLOTS, SLOTS_A_SEQUENCE = 16, 4
+# Further slots, in which a drafter advances its copies of the states.
+SPARE_SLOTS = 8
 
 
 class Layout(NamedTuple):
@@ -26,6 +31,17 @@ class CachePlan(NamedTuple):
     drafter: StoreSpec | None
     context: int  # the model's own limit
     max_batch: int
+    spare_slots: int = 0
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one slot, which has the same number in the model's store and in the drafter's."""
+        return self.model.state_bytes + (self.drafter.state_bytes if self.drafter else 0)
+
+    def units_in(self, nbytes: int) -> int:
+        """The size of a cache that takes at most that much memory, with its recurrent states."""
+        states = (self._slots(nbytes // 2) + self.spare_slots) * self.state_bytes
+        return min((nbytes - states) // self.unit_bytes, self.most_units)
 
     @property
     def unit_bytes(self) -> int:
@@ -42,6 +58,9 @@ class CachePlan(NamedTuple):
         allocator = PageAllocator(pages)
         groups = [CacheGroup(allocator, reach, PAGE_SIZE) for reach in self.model.reaches]
         own, drafter, nbytes = range(len(groups)), None, pages * self.model.page_bytes
+        slots = self._slots(units * self.unit_bytes)
+        stored = slots and slots + self.spare_slots
+        nbytes += stored * self.state_bytes
         if store := self.drafter:
             if (host := self._host_group(store)) is not None:
                 indices = range(host, host + 1)
@@ -50,10 +69,20 @@ class CachePlan(NamedTuple):
                 allocator = PageAllocator(min(units * self._drafter_pages(store), most))
                 groups += [CacheGroup(allocator, reach, PAGE_SIZE) for reach in store.reaches]
                 indices = range(len(own), len(groups))
-            drafter = Placement(allocator.pages, indices, len(groups))
+            drafter = Placement(allocator.pages, indices, len(groups), stored)
             nbytes += allocator.pages * store.page_bytes
-        pool = PagePool(groups, units, PAGE_SIZE, LEAST_CHUNK // PAGE_SIZE, store.lookahead if store else 0)
-        return Layout(pool, Placement(pages, own, len(groups)), drafter, pool.longest(self.context), nbytes)
+        pool = PagePool(
+            groups, units, PAGE_SIZE, LEAST_CHUNK // PAGE_SIZE, store.lookahead if store else 0, slots
+        )
+        return Layout(
+            pool, Placement(pages, own, len(groups), stored), drafter, pool.longest(self.context), nbytes
+        )
+
+    def _slots(self, nbytes: int) -> int:
+        if not self.state_bytes:
+            return 0
+        most = LEAST_SLOTS + SLOTS_A_SEQUENCE * self.max_batch
+        return min(max(nbytes // self.state_bytes, LEAST_SLOTS), most)
 
     def _host_group(self, store: StoreSpec) -> int | None:
         """A group of the model's by whose page ids the drafter can keep its state, and so need no table.

@@ -32,10 +32,9 @@ def cache_bytes(spare: int, copy: int) -> int:
 
 def copy_fits(plan: CachePlan, units: int | None, spare: int, copy: int) -> bool:
     """Whether it leaves a cache of the `units` asked for, or else the same context and most of the cache."""
-    beside = cache_bytes(spare, copy) // plan.unit_bytes
     if units is not None:
-        return units <= beside
-    alone = min(cache_bytes(spare, 0) // plan.unit_bytes, plan.most_units)
+        return plan.lay_out(units).nbytes <= cache_bytes(spare, copy)
+    beside, alone = (plan.units_in(cache_bytes(spare, size)) for size in (copy, 0))
     if beside < max(alone * LEAST_KEPT, 1):
         return False
     return beside >= alone or plan.lay_out(beside).context == plan.lay_out(alone).context

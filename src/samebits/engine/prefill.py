@@ -64,7 +64,7 @@ class PrefillStep:
     ) -> torch.Tensor:
         # One bound on the queries, however few they are, keeps prefills off the kernels for few rows.
         bounds = self._chunk_tokens, SHORT_CONTEXT if longest <= SHORT_CONTEXT else None
-        batch = Batch(rows.field("length"), rows.page_table, starts, *bounds)
+        batch = Batch(rows.field("length"), rows.page_table, starts, *bounds, slots=rows.prefill_slots())
         readers = [drafter.prefilling(tokens, batch, warmup) for drafter in self._drafters]
         with beside(readers) as taps:
             return self._decoder.forward(tokens, batch, warmup, taps)

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from samebits.delta_args import NO_SLOT
 from samebits.engine.draft_record import DraftRecord
 from samebits.grammar import Matcher
 from samebits.sampling_params import SamplingParams
@@ -83,6 +84,9 @@ class Request:
     prefixes: list[tuple[Hashable, bytes]] = field(default_factory=list)  # its pages' prefix cache keys
     committed: int = 0  # its first pages, which came from the prefix cache or have been put there
     slot: int = 0  # while it runs, where its state is on the device: see `Slots`
+    state: int = NO_SLOT  # while it runs, the slot of its recurrent state: see `StatePool`
+    resumes: int = NO_SLOT  # the slot that its next prefill starts from
+    snapshots: list[int] = field(default_factory=list)  # the numbers of pages after which it is to leave one
     mapped: int = 0  # the length of the tables in its row on the device
     sent: int = 0  # the most positions that it has in the cache once the steps sent so far have run
     scored: int = 0  # prompt positions sent to be scored

@@ -7,11 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from samebits.delta_args import NO_SLOT
 from samebits.draft_args import KEY_FACTOR
 from samebits.engine.request import Request
+from samebits.engine.states import StateUse
 from samebits.engine.transfer import upload
 from samebits.kernels.sample.kernel import SampleArgs
 from samebits.models.decoder import PDL, Batch
+from samebits.models.states import StateSlots
 from samebits.ops import drafts
 from samebits.ops.launch import cdiv
 from samebits.ops.sample import logprobs, sample
@@ -33,6 +36,7 @@ _FIELDS = np.dtype(
         ("processed", "i4"),  # 1 if its slot is loaded, and its picks are made from processed logits
         ("min_length", "i4"),  # of the sequence, before a stop token may follow
         ("logprob_temperature", "f4"),  # 0 unless it is `tempered`
+        *((name, "i4") for name in StateUse._fields),  # a decode step reads only "state"
         *((name, "f4" if FIELDS[name].annotation is float else "i4") for name in _SETTINGS),
     ]
 )
@@ -59,7 +63,12 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(
-        cls, requests: Sequence[Request], lengths: Sequence[int], width: int, device: torch.device
+        cls,
+        requests: Sequence[Request],
+        lengths: Sequence[int],
+        width: int,
+        device: torch.device,
+        states: Sequence[StateUse] = (),
     ) -> "Rows":
         """Rows for `requests` at those lengths. Lengths beyond the requests make padding rows.
 
@@ -68,6 +77,7 @@ class Rows(NamedTuple):
         words = np.zeros((len(lengths), _WORDS + width), np.int32)
         fields = words[:, : _FIELDS.itemsize // 4].view(_FIELDS)[:, 0]
         fields["top_p"] = 1
+        fields["source"] = fields["state"] = fields["snapshot"] = NO_SLOT
         for index, (request, length) in enumerate(zip(requests, lengths, strict=False)):
             p = request.params
             fields[index] = (
@@ -83,6 +93,7 @@ class Rows(NamedTuple):
                 request.processed,
                 len(request.prompt) + min(p.min_tokens, request.budget),
                 p.temperature * p.tempered,
+                *(states[index] if states else StateUse()),
                 *_settings_of(p),
             )
             for group, table in enumerate(request.tables):
@@ -123,7 +134,12 @@ class Rows(NamedTuple):
         """Make room for each row's token, and say where that is."""
         key = self.field("key")
         torch.add(self.field("token"), key, alpha=KEY_FACTOR, out=key)
-        return Batch(self.field("length").add_(self.field("live")), self.page_table)
+        lengths = self.field("length").add_(self.field("live"))
+        return Batch(lengths, self.page_table, slots=StateSlots(self.field("state")))
+
+    def prefill_slots(self) -> StateSlots:
+        source, state, *snapshots = map(self.field, StateUse._fields)
+        return StateSlots(source, state, (snapshots[0], snapshots[1]))
 
     def branched(self, drafted: drafts.Drafts) -> "Rows":
         """For each node, its row's fields as they would be once the row has taken in the node's path."""

@@ -97,10 +97,11 @@ class Runner:
 
     def prefill(self, chunks: list[Chunk]) -> Pending:
         requests = [chunk.request for chunk in chunks]
-        rows = Rows.of(requests, [chunk.end for chunk in chunks], self.width, self.device)
+        ends, states = [chunk.end for chunk in chunks], [chunk.states for chunk in chunks]
+        rows = Rows.of(requests, ends, self.width, self.device, states)
         starts = [0, *accumulate(chunk.end - chunk.start for chunk in chunks)]
         tokens = [token for chunk in chunks for token in chunk.request.span(chunk.start, chunk.end)]
-        hidden = self.prefill_step.read(tokens, starts, rows, max(chunk.end for chunk in chunks))
+        hidden = self.prefill_step.read(tokens, starts, rows, max(ends))
 
         steps = [score_prompts(self.decoder, hidden, chunks, starts)]
         if ready := [i for i, chunk in enumerate(chunks) if chunk.samples]:

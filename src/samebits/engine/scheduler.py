@@ -15,6 +15,7 @@ from typing import NamedTuple
 from samebits.engine import draft_policy
 from samebits.engine.groups import PagePool
 from samebits.engine.request import Request, Top
+from samebits.engine.states import StateUse
 from samebits.grammar import Masks
 
 # While other callers' sequences wait for their next token, a prefill is this many times shorter.
@@ -29,6 +30,7 @@ class Chunk(NamedTuple):
     end: int
     scored: range = range(0)  # those of them that give the log-probability of a prompt token
     samples: bool = False  # whether its last position gives a new token
+    states: StateUse = StateUse()
 
 
 class Prefill(NamedTuple):
@@ -181,6 +183,8 @@ class Scheduler:
         written: set[tuple[int, int]] = set()  # as (group, page)
         while room and (request := begun.popleft() if begun else self._admit(written)):
             wanted = min(request.inputs, request.sent + room)
+            if self.pool.states:
+                wanted = self.pool.states.limit(request, wanted)
             end = self.pool.reserve_prefill(request, wanted)
             if end > request.sent:
                 chunks.append(chunk := self._chunk(request, end))
@@ -191,6 +195,8 @@ class Scheduler:
                 break
         if not chunks:
             return None
+        if self.pool.states and self.pool.states.end_step():
+            self._blocked = None
         if self.pool.windowed:
             self._prefilled = [chunk.request for chunk in chunks]
         callers = {r.caller for r in self.running if r.decoding}
@@ -204,7 +210,7 @@ class Scheduler:
         request.decoding = request.budget > 0 and end == request.inputs
         request.pending += request.decoding
         self.pool.commit(request, end)
-        return Chunk(request, start, end, scored, request.decoding)
+        return Chunk(request, start, end, scored, request.decoding, self.pool.use_state(request, start, end))
 
     def _may_admit(self) -> bool:
         first = next(iter(self.waiting), self._blocked)
@@ -219,6 +225,8 @@ class Scheduler:
         matched = pool.match(request, reusable)
         cached = len(matched[0]) * pool.page_size
         if not written.isdisjoint(_by_group(matched)):
+            return None
+        if pool.states and pool.states.is_unwritten(request.prefixes[: len(matched[0])]):
             return None
         # With a page spared for each running request, the newcomer is not preempted at once.
         if not pool.admit(request, matched, spare=len(self.running)):

@@ -83,7 +83,7 @@ def score_prompts(decoder: Decoder, hidden: torch.Tensor, chunks: list[Chunk], s
                 [next(values) for _ in scored],
                 [next(tops) for _ in scored] if request.params.top_logprobs else (),
             )
-            for request, _, _, scored, _ in chunks
+            for request, _, _, scored, *_ in chunks
             if scored
         ]
 

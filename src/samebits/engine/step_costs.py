@@ -53,6 +53,12 @@ def timed(
     made_up.field("token").copy_((1 + 37 * torch.arange(len(made_up.words))) % decoder.spec.vocabulary)
     made_up.field("length").fill_(min(TIMED_LENGTH, decoder.context - max(s.form.nodes for s in shapes)))
     made_up.field("live").fill_(1)
+    if slots := decoder.cache.placement.slots:
+        # Each has a slot of its own if it can, since those that share one would find it in L2.
+        made_up.field("state").copy_(torch.arange(len(made_up.words)) % slots)
+        for state in decoder.states.layers.values() if decoder.states else ():
+            for store in state:
+                store[: len(made_up.words)].zero_()
     steps = {shape: partial(advance, shape) for shape in shapes}
     times = graphs.time_steps(steps, lambda: rows.words.copy_(made_up.words), decoder.device)
     # Another program on the GPU can only add time, and drafts never save any.

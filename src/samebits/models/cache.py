@@ -1,6 +1,5 @@
 """A model's pages of keys and values, and which of its layers share a page table."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,10 +7,13 @@ import torch
 
 from samebits.models.reach import Reach
 from samebits.models.spec import CacheSpec, Spec
+from samebits.models.states import state_bytes
 from samebits.operands import BYTES, FP8
 
 PAGE_SIZE = 32
 KV_DTYPES = {"fp8": FP8, "int8": torch.int8}
+# The share by which the pages of a reach may be larger than its layers need, in return for fewer tables.
+MOST_UNUSED = 0.1
 
 
 class LayerGroup(NamedTuple):
@@ -28,6 +30,7 @@ class StoreSpec(NamedTuple):
     page_bytes: int
     small: bool = False  # its pages cost next to nothing beside a model's
     lookahead: int = 0  # what it keeps at a position depends on this many later tokens
+    state_bytes: int = 0  # of one sequence's recurrent state
 
 
 class Placement(NamedTuple):
@@ -36,6 +39,7 @@ class Placement(NamedTuple):
     pages: int
     indices: Sequence[int] = (0,)
     table_count: int = 1
+    slots: int = 0  # for recurrent states
 
     def tables(self, page_tables: torch.Tensor) -> Sequence[torch.Tensor]:
         """Each group's table [S, width], from all the tables side by side."""
@@ -61,11 +65,19 @@ def _kept(cache: CacheSpec, context: int) -> Reach:
 
 
 def layer_groups(spec: Spec) -> list[LayerGroup]:
-    """The largest groups that all have equally many layers, so that any page can serve any group."""
+    """The fewest groups whose pages can have one size, so that any page can serve any group.
+
+    A reach's last group may have fewer layers than the others, and leave part of its pages unused.
+    """
     by_reach: dict[Reach, list[int]] = {}
-    for index, layer in enumerate(spec.layers):
-        by_reach.setdefault(_kept(layer.mixer.cache, spec.context), []).append(index)
-    size = math.gcd(*map(len, by_reach.values()))
+    for index, cache in _caches(spec).items():
+        by_reach.setdefault(_kept(cache, spec.context), []).append(index)
+    counts = [len(layers) for layers in by_reach.values()]
+    size = next(
+        size
+        for size in range(min(counts), 0, -1)
+        if all(-count % size <= MOST_UNUSED * count for count in counts)
+    )
     return [
         LayerGroup(reach, tuple(layers[first : first + size]))
         for reach, layers in by_reach.items()
@@ -73,9 +85,14 @@ def layer_groups(spec: Spec) -> list[LayerGroup]:
     ]
 
 
+def _caches(spec: Spec) -> dict[int, CacheSpec]:
+    """Those of the layers that keep keys and values, by index."""
+    return {index: mixer.cache for index, (mixer, _) in enumerate(spec.layers) if mixer.cache.heads}
+
+
 def _shape(spec: Spec) -> CacheSpec:
     """All of a model's layers cache heads of one shape."""
-    (shape,) = {layer.mixer.cache._replace(window=None, chunk=None) for layer in spec.layers}
+    (shape,) = {cache._replace(window=None, chunk=None) for cache in _caches(spec).values()}
     return shape
 
 
@@ -88,12 +105,13 @@ def page_bytes(spec: Spec, dtype: torch.dtype) -> int:
     """What PAGE_SIZE positions take over all layers."""
     shape = _shape(spec)
     head = shape.width * dtype.itemsize + 4 * (dtype in BYTES)
-    return len(spec.layers) * _sides(shape) * shape.heads * PAGE_SIZE * head
+    return len(_caches(spec)) * _sides(shape) * shape.heads * PAGE_SIZE * head
 
 
 def store_spec(spec: Spec, dtype: torch.dtype) -> StoreSpec:
-    reaches = tuple(group.reach for group in layer_groups(spec))
-    return StoreSpec(reaches, page_bytes(spec, dtype) // len(reaches))
+    groups, layer_bytes = layer_groups(spec), page_bytes(spec, dtype) // len(_caches(spec))
+    reaches = tuple(group.reach for group in groups)
+    return StoreSpec(reaches, len(groups[0].layers) * layer_bytes, state_bytes=state_bytes(spec))
 
 
 class KVCache:

@@ -1,7 +1,7 @@
 """The decoder: token ids and a paged cache in, logits out. Prefill and decode run the same code."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,10 @@ from samebits.models.cache import KVCache
 from samebits.models.layers.block import block, embed, head
 from samebits.models.layers.context import Context, Ops
 from samebits.models.spec import Layer, LayerSpec, Projection, Spec, Weights
+from samebits.models.states import States, StateSlots
+from samebits.operands import DeltaRule
 from samebits.ops.attention.op import attention
+from samebits.ops.delta.op import delta_rule
 
 # No kernel of a step writes a weight, a length or the page table, so all of them may load early.
 PDL = "early"
@@ -28,6 +31,7 @@ class Batch(NamedTuple):
     draft_mask: torch.Tensor | None = None  # of one word
     beam_indices: torch.Tensor | None = None
     shared_prefix: tuple[torch.Tensor, torch.Tensor] | None = None
+    slots: StateSlots | None = None  # only recurrent layers read this
 
     def owners(self, tokens: int) -> torch.Tensor:
         """Each token's sequence."""
@@ -73,7 +77,10 @@ class Step(Context):
         super().__init__(PDL, in_place=True)
         self.layer_options, self.group_of = decoder.attention_options, decoder.cache.group_of
         tables = decoder.cache.placement.tables(batch.page_table)
-        self.group_options = [{**batch._asdict(), "page_table": table} for table in tables]
+        options = batch._asdict()
+        del options["slots"]
+        self.group_options = [{**options, "page_table": table} for table in tables]
+        self.states, self.batch, self.tokens = decoder.states, batch, tokens
         if decoder.needs_positions:
             self.positions = batch.positions(tokens)
 
@@ -97,6 +104,17 @@ class Step(Context):
             pdl=PDL,
         )
 
+    def recurrent_inputs(self, layer: int) -> torch.Tensor | None:
+        assert self.states is not None and self.batch.slots is not None
+        return self.states.drafted[layer][: self.tokens] if self.batch.slots.tentative else None
+
+    def recur(self, layer: int, inputs: Sequence[Any], rule: DeltaRule) -> torch.Tensor:
+        batch = self.batch
+        assert self.states is not None and batch.slots is not None
+        qkv, gate, b, a = inputs
+        options = {"q_starts": batch.q_starts, "max_q_len": batch.max_q_len, **batch.slots.keywords()}
+        return delta_rule(qkv, gate, b, a, rule, self.states.layers[layer], **options, pdl=self.pdl)
+
 
 class Decoder:
     """A model's weights and its cache, for sequences of up to `context` tokens."""
@@ -104,13 +122,15 @@ class Decoder:
     def __init__(self, spec: Spec, weights: Weights, cache: KVCache, context: int) -> None:
         self.spec, self.weights, self.cache, self.context = spec, weights, cache, context
         self.device = weights.embedding.device
+        slots, dtype = cache.placement.slots, weights.embedding.dtype
+        self.states = States(spec, slots, dtype, self.device) if spec.recurrent else None
         self.needs_positions = any(layer.mixer.needs_positions for layer in spec.layers)
         ropes = {layer.mixer.rope for layer in spec.layers}
         tables = {rope: rope.table(context, self.device) for rope in ropes if rope}
         # The keywords of `attention` that belong to each layer.
         self.attention_options: list[dict[str, Any]] = [
             {
-                **cache.layers[index]._asdict(),
+                **({} if mixer.state else cache.layers[index]._asdict()),
                 "window": mixer.cache.window,
                 "chunk": mixer.cache.chunk,
                 "rope": mixer.make_rope(layer.mixer, tables[mixer.rope]) if mixer.rope else None,
@@ -140,6 +160,18 @@ class Decoder:
         if taps:
             taps.fill(len(spec.layers), hidden, spec.residual_scale)
         return hidden
+
+    def accept(self, batch: Batch, counts: torch.Tensor, warmup: bool = False) -> None:
+        """Advance each state by the first `counts` tokens of its chain, which a tentative pass has read."""
+        assert self.states is not None and batch.slots is not None and batch.max_q_len is not None
+        slots = StateSlots(batch.slots.sources, batch.slots.targets, (counts, batch.slots.sources))
+        step = Step(self, batch._replace(slots=slots), len(counts) * batch.max_q_len)
+        # The kernel just ahead of these wrote `counts`.
+        step.pdl = "safe"
+        for index, drafted in list(self.states.drafted.items())[: 1 if warmup else None]:
+            mixer: Any = self.spec.layers[index].mixer
+            qkv, _, b, a = drafted[: step.tokens].split_with_sizes(mixer.state.widths, 1)
+            step.recur(index, (qkv, None, b, a), mixer.make_rule(self.weights.layers[index].mixer))
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         return head(hidden, self.weights.norm, self.weights.head, _OPS, out)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
+from samebits.delta_args import Heads
 from samebits.formats import PackedWeight, Weight, stored_bytes
 from samebits.operands import Norm, Rope, Scale
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 class CacheSpec(NamedTuple):
     """What a layer keeps for each token, and for how long its queries need it."""
 
-    heads: int
+    heads: int  # 0 in a recurrent layer
     width: int  # of one head's key
     value_width: int
     values_in_keys: bool = False  # a value is the first columns of its key, and is not stored again
@@ -52,6 +53,10 @@ class SublayerSpec(Protocol):
 class MixerSpec(SublayerSpec, Protocol):
     @property
     def cache(self) -> CacheSpec: ...
+
+    @property
+    def state(self) -> Heads | None:
+        """The sizes of what a recurrent layer keeps of a whole sequence."""
 
     @property
     def rope(self) -> RopeSpec | None: ...
@@ -93,6 +98,11 @@ class Spec:
     def routed(self) -> bool:
         """Whether any layer has a mixture of experts."""
         return any(layer.mlp.routed for layer in self.layers)
+
+    @property
+    def recurrent(self) -> dict[int, Heads]:
+        """The sizes of each recurrent layer's state, by its index."""
+        return {index: mixer.state for index, (mixer, _) in enumerate(self.layers) if mixer.state}
 
 
 @dataclass(frozen=True, eq=False)

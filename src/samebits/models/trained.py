@@ -39,6 +39,17 @@ class Eagle3(Trained):
 
 
 @dataclass(frozen=True, eq=False)
+class Mtp(Eagle3):
+    """A multi-token prediction head, whose feature is the model's last hidden state after its final norm.
+
+    `fuse` takes a token's embedding beside the feature of the position before, and starts the residual
+    stream.
+    """
+
+    embedding_norm: Norm
+
+
+@dataclass(frozen=True, eq=False)
 class DFlash(Trained):
     """One pass fills in a block of mask tokens. Each layer attends to keys and values of the features."""
 

@@ -8,7 +8,7 @@ import torch
 
 from samebits.engine.draft_policy import CHEAP_TOKENS, DraftShape
 from samebits.engine.rows import Rows
-from samebits.models.decoder import Batch, Taps
+from samebits.models.decoder import Batch, Decoder, Taps
 
 # Takes rows and their logits, and returns the logits that decide their picks: see `Slots.process`.
 Process = Callable[[Rows, torch.Tensor], torch.Tensor]
@@ -24,6 +24,8 @@ class Drafter(ABC):
     source: str
     # What one pass reads of weights, and of a cache, as shares of what the model's own pass does.
     weight_share = cache_share = 0.0
+    # A model of its own that reads the same tokens. Its recurrent states advance with the model's.
+    follower: Decoder | None = None
 
     @abstractmethod
     def forms(self, size: int) -> Sequence[DraftShape]:

@@ -1,6 +1,7 @@
 """The block's `Context` for one forward pass, with transformers' cache as the KV cache."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from samebits.integrations.transformers.masks import Layout
 from samebits.integrations.transformers.packing import Packing
 from samebits.integrations.transformers.rope import differentiable_rotate, rotate, token_table
 from samebits.integrations.transformers.stacking import Stacked
+from samebits.integrations.transformers.states import cached_state, row_sequences
 from samebits.models.layers.context import Context
 from samebits.models.spec import MixerSpec, Projection, RopeSpec
+from samebits.operands import DeltaRule
 from samebits.ops.attention.op import attention
+from samebits.ops.delta.op import delta_rule
 from samebits.ops.gradients.attention import PackedAttention
 from samebits.ops.gradients.heads import ProjectHeads
 from samebits.ops.gradients.linear import differentiable_linear
@@ -32,10 +36,17 @@ class ForwardPass(Context):
     cache: Any
     position_ids: torch.Tensor  # [B, Q]
 
-    def __init__(self, packing: Packing | None, differentiable: bool, copies_weights: bool) -> None:
-        """With a `packing`, the layers' `layout` is not used."""
+    def __init__(
+        self,
+        packing: Packing | None,
+        differentiable: bool,
+        copies_weights: bool,
+        mask: torch.Tensor | None = None,
+    ) -> None:
+        """With a `packing`, the layers' `layout` is not used. `mask` is the batch's `attention_mask`."""
         super().__init__()
         self.packing, self.differentiable, self.copies_weights = packing, differentiable, copies_weights
+        self._mask = mask
         self._tables: dict[RopeSpec, torch.Tensor] = {}
 
     def project(self, x: torch.Tensor, projection: Projection, **fused: Any) -> torch.Tensor:
@@ -71,6 +82,25 @@ class ForwardPass(Context):
         keys = self.layout.arrange(keys)
         values = keys[..., :latent_width] if latent_width else self.layout.arrange(values)
         return attention(q, keys, values, scale=scale, sinks=sinks, return_lse=False, **self.layout.options)
+
+    def recur(self, layer: int, inputs: Sequence[torch.Tensor], rule: DeltaRule) -> torch.Tensor:
+        qkv, gate, b, a = inputs
+        run = functools.partial(delta_rule, qkv, gate, b, a, rule)
+        if self.cache is not None:
+            rows, columns = self.position_ids.shape
+            state = cached_state(self.cache.layers[layer], rule, rows, columns, qkv.dtype)
+            if self.packing is None:
+                return run(state, **self._row_sequences)
+            # Only a call with no state has a gradient, so the empty cache is filled by a call of its own.
+            with torch.no_grad():
+                delta_rule(qkv, None, b, a, rule, state, **self._row_sequences)
+        options: Any = self._row_sequences if self.packing is None else self.packing.options
+        return run(q_starts=options.get("q_starts"), max_q_len=options.get("max_q_len"))
+
+    @functools.cached_property
+    def _row_sequences(self) -> dict[str, Any]:
+        rows, columns = self.position_ids.shape
+        return row_sequences(self._mask, rows, columns, self.position_ids.device)
 
     def _attend_packed(
         self, packing: Packing, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: Any, sinks: Any

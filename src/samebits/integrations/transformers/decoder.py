@@ -96,7 +96,9 @@ def decoder_forward(
     )
     packing = _arrange(arguments, cache, embeds, differentiable)
     copies = differentiable or wrapped or decoder.training or table.dtype != embeds.dtype
-    arguments["samebits_context"] = ForwardPass(packing, differentiable, copies)
+    arguments["samebits_context"] = ForwardPass(
+        packing, differentiable, copies, arguments.get("attention_mask")
+    )
 
     # What is left to torch between the kernels must keep its types.
     device_type = embeds.device.type
@@ -110,11 +112,18 @@ def decoder_forward(
         return forward(decoder, **arguments)
 
 
+def _text_positions(position_ids: torch.Tensor) -> torch.Tensor:
+    """Qwen3.5 has a position along each axis of an image or a video. For text they are all the same."""
+    return position_ids[0] if position_ids.dim() == 3 else position_ids
+
+
 def _arrange(
     arguments: dict[str, Any], cache: Any, embeds: torch.Tensor, differentiable: bool
 ) -> Packing | None:
     """Fill in the decoder's positions, and return the batch's packing if attention is to use one."""
     (rows, columns, _), mask = embeds.shape, arguments.get("attention_mask")
+    if (given := arguments.get("position_ids")) is not None:
+        arguments["position_ids"] = _text_positions(given)
     starts = packed_starts(arguments, cache, rows, columns)
     if starts is not None:
         packing = Packing(starts, embeds.device)
@@ -160,19 +169,27 @@ def rescaled_lm_forward(model: Any, /, *args: Any, **arguments: Any) -> Any:
     return type(view).forward(view, *args, **arguments, samebits_for_head=True)
 
 
+def _output_class(kind: Any) -> Any:
+    """Its name differs from one family, and one version of transformers, to the next."""
+    module, family = vars(sys.modules[kind.__module__]), kind.__name__.removesuffix("Model")
+    names = (f"{start}ModelOutputWithPast" for start in (family, f"{family}Base", "MultimodalBase"))
+    return next(module[name] for name in names if name in module)
+
+
 def multimodal_forward(
     body: Any, /, input_ids: torch.Tensor | None = None, *, labels: Any = None, **arguments: Any
 ) -> Any:
     """The body of a multimodal model runs only its text model, which makes its own masks."""
-    for name in ("pixel_values", "mm_encoder_outputs"):
+    for name in ("pixel_values", "pixel_values_videos", "mm_encoder_outputs"):
         if (value := arguments.pop(name, None)) is not None and not (isinstance(value, dict) and not value):
             raise ValueError(f"{name} is given; a patched model takes only text")
-    if (types := arguments.pop("token_type_ids", None)) is not None and types.any():
-        raise ValueError("token_type_ids marks an image; a patched model takes only text")
-    for name in ("image_sizes", "vision_feature_layer"):
+    for name in ("token_type_ids", "mm_token_type_ids"):
+        if (types := arguments.pop(name, None)) is not None and types.any():
+            raise ValueError(f"{name} marks an image; a patched model takes only text")
+    for name in ("image_sizes", "vision_feature_layer", "image_grid_thw", "video_grid_thw"):
         arguments.pop(name, None)
     as_dict = arguments.pop("return_dict", body.config.return_dict)
-    output = getattr(sys.modules[type(body).__module__], f"{type(body).__name__}OutputWithPast")
+    output = _output_class(type(body))
     out = output(**body.language_model(input_ids=input_ids, **arguments, return_dict=True))
     return out.to_tuple() if as_dict is False else out
 
@@ -187,7 +204,7 @@ def rotary_forward(
     module: Any, x: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None = None
 ) -> torch.Tensor:
     """The layers' `position_embeddings` are the positions themselves, since RoPE belongs to each layer."""
-    return position_ids.expand(x.shape[:2])
+    return _text_positions(position_ids).expand(x.shape[:2])
 
 
 def layer_forward(layer: Any, plan: LayerPlan, hidden_states: torch.Tensor, **arguments: Any) -> torch.Tensor:

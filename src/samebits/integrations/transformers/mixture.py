@@ -1,7 +1,7 @@
 """A mixture of experts as transformers holds it: a router that is a module, and experts in its own layout."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -49,12 +49,15 @@ def router_forward(
 ) -> Any:
     """A float32 router is rounded to the model's type, as it is when `LLM` loads it.
 
-    In training the layer gives the `router`, since adapters lie outside the module.
+    The layer gives the `router` if adapters or a shared expert's gate lie outside the module.
     """
     dtype = hidden_states.dtype
+    if router is None and spec.shared_gate:
+        spec = replace(spec, shared_gate=False)
     router = router or Projection(module.weight.to(dtype), module.bias.to(dtype) if spec.bias else None)
     choice_bias = module.e_score_correction_bias if spec.choice_bias else None
-    return record(**spec.route(router, choice_bias, hidden_states, Ops())._asdict())
+    logits, weights, ids = spec.route(router, choice_bias, hidden_states, Ops())
+    return record(logits=logits[..., :-1] if spec.shared_gate else logits, weights=weights, ids=ids)
 
 
 def call_router(module: Any, hidden_states: torch.Tensor, **options: Any) -> Any:

@@ -35,8 +35,9 @@ Model = TypeVar("Model", bound=nn.Module)
 _ENDINGS = (
     *("ForCausalLM", "ForConditionalGeneration", "ForSequenceClassification", "Model", "DecoderLayer"),
     *("ScaledWordEmbedding", "RotaryEmbedding", "Attention", "L2Norm", "RMSNorm", "MLP", "Router", "Experts"),
+    *("GatedDeltaNet", "RMSNormGated"),
 )
-_PLAIN = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, nn.Dropout)
+_PLAIN = (nn.Linear, nn.Conv1d, nn.Embedding, nn.ModuleList, nn.SiLU, nn.Dropout)
 
 
 def _check_class(name: str, module: nn.Module, families: set[str]) -> None:
@@ -131,7 +132,7 @@ def patch(model: Model) -> Model:
 
 def _patch(model: Any) -> None:
     shared, family = model.config, model.config.model_type
-    need_option("model_type", family, [*FAMILIES, "gemma3", "mistral3"])
+    need_option("model_type", family, [*FAMILIES, "gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"])
     names = read_names(shared.to_dict() | {"architectures": None})
     members = list(refusals.members(model))
     for name, found in members:

@@ -5,7 +5,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+)
 
 from samebits.checkpoint.wrappers import Unwrapped, is_checkpointing, is_lora, is_sharded, unwrap
 from samebits.integrations.transformers.marks import ATTRIBUTE, FUSED, NAME, Mark
@@ -15,10 +20,10 @@ from samebits.ops.launch import target_of
 # transformers leaves hooks of its own on attention modules, for `output_attentions`, which is refused.
 _RECORDERS = "transformers.utils.output_capturing"
 # The modules of a multimodal model that text never reaches.
-UNUSED = ("vision_tower", "multi_modal_projector")
+UNUSED = ("vision_tower", "multi_modal_projector", "visual")
 # The attributes by which transformers' own modules drop or jitter their inputs in training.
 NOISE_OPTIONS = ("attention_dropout", "jitter_noise")
-_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer)
 
 
 def is_used(path: str) -> bool:

@@ -3,7 +3,6 @@
 No parameter is moved, since FSDP or an optimizer may own its memory. What does not lie ready is copied.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -49,8 +48,8 @@ class TrainingReader(LayerReader):
         weight = stacked if torch.is_grad_enabled() else stacked.build(stacked.tensors())
         return Projection(weight, self._bias(source))
 
-    def _router(self, source: ProjectionSource) -> Any:
-        return partial(super()._router(source), router=Projection(self._matrix(source), self._bias(source)))
+    def _whole_router(self, source: ProjectionSource) -> Projection:
+        return Projection(self._matrix(source), self._bias(source))
 
     def _experts(self, source: MixtureSource) -> list[Projection]:
         layout, count = source.layouts[0], source.spec.shared

@@ -69,7 +69,8 @@ class LayerReader:
         if isinstance(source, RecordSource):
             return source.record(**{field: self.read(part) for field, part in source.fields.items()})
         if isinstance(source, VectorSource):
-            return self._vector(source.name)
+            vector = self._vector(source.name)
+            return self._rounded(vector) if source.rounded else vector
         if isinstance(source, AbsorbedSource):
             return split_heads(self._matrix(source.key_value), source.spec, self.dtype)
         return self._mixture(source)
@@ -128,7 +129,14 @@ class LayerReader:
         path = path_of(next(iter(source.parts)))
         parent = self._module(path[:-1])
         # Llama4's router is called through its parent: see `call_router`.
-        return parent if "forward" in vars(parent) else self._module(path)
+        module = parent if "forward" in vars(parent) else self._module(path)
+        return functools.partial(module, router=router) if (router := self._whole_router(source)) else module
+
+    def _whole_router(self, source: ProjectionSource) -> Projection | None:
+        """None if the router's module has all of it."""
+        if len(source.parts) == 1:
+            return None
+        return Projection(stack([self._half(self._tensor(f"{module}.weight")) for module in source.parts]))
 
     def _experts(self, source: MixtureSource) -> list[Projection]:
         """Those of gate and up, and of down. Each has matrices [E + shared, N, K]."""

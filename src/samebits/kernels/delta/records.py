@@ -145,7 +145,7 @@ def write_history(
     for save in tl.static_range(tl.constexpr(len(saves))):
         for part in tl.static_range(3):
             at = saves[save][0] + (1 - c.taps) + row
-            rows = rows + (_inputs(p, s, sequence, slots, head, at, part, c),)  # type: ignore[assignment]  # noqa: RUF005
+            rows = rows + (_inputs(p, s, sequence, slots, head, at, part, c),)  # type: ignore[assignment]
     tl.debug_barrier()
     for save in tl.static_range(tl.constexpr(len(saves))):
         slot = saves[save][1]

@@ -49,7 +49,7 @@ def load_state(
         first = _first_tile(p, s, slot, head, column, c)
     state = ()
     for tile in tl.static_range(tl.constexpr(c.key_dim // c.lanes)):
-        state = state + (tl.load(first + tile * c.lanes, is_slot(slot, slots), absent),)  # type: ignore[assignment]  # noqa: RUF005
+        state = state + (tl.load(first + tile * c.lanes, is_slot(slot, slots), absent),)  # type: ignore[assignment]
     return state
 
 
@@ -74,10 +74,10 @@ def _load_record(record: tl.tensor, column: tl.tensor, c: tl.constexpr) -> tl.tu
     """The query's tiles, the key's tiles, the value, the decay, the rate, and the query times the key."""
     runs = ()
     for tile in tl.static_range(tl.constexpr(2 * c.key_dim // c.lanes)):
-        runs = runs + (tl.load(record + tile * c.lanes + tl.arange(0, c.lanes)[None, :]),)  # type: ignore[assignment]  # noqa: RUF005
+        runs = runs + (tl.load(record + tile * c.lanes + tl.arange(0, c.lanes)[None, :]),)  # type: ignore[assignment]
     scalars = record + c.inputs
     value = tl.load(record + 2 * c.key_dim + column)
-    return runs + (value, tl.load(scalars), tl.load(scalars + 1), tl.load(scalars + 2))  # noqa: RUF005
+    return runs + (value, tl.load(scalars), tl.load(scalars + 1), tl.load(scalars + 2))
 
 
 @triton.jit
@@ -103,7 +103,7 @@ def _step(state: tl.tuple, record: tl.tuple) -> tl.tuple:
     new = ()
     for tile in tl.static_range(tiles):
         key = tl.broadcast_to(record[tiles + tile], change.shape)
-        new = new + (tl.fma(change, key, state[tile] * decay),)  # type: ignore[assignment]  # noqa: RUF005
+        new = new + (tl.fma(change, key, state[tile] * decay),)  # type: ignore[assignment]
     return new, read
 
 
@@ -119,8 +119,8 @@ def scan(
 ) -> tl.tuple:
     """The state after `count` tokens from token `first` of the batch.
 
-    It loads `c.in_flight` records at a time. Loading each one ahead would gain nothing, since ptxas counts all
-    of a loop's loads on one scoreboard, and so waits for the latest.
+    It loads `c.in_flight` records at a time. Loading each one ahead would gain nothing, since ptxas counts
+    all of a loop's loads on one scoreboard, and so waits for the latest.
     """
     stride: tl.constexpr = c.value_heads * c.record
     records = p.records + (first * c.value_heads + head) * c.record
@@ -128,7 +128,7 @@ def scan(
         held = ()
         for place in tl.static_range(tl.constexpr(c.in_flight)):
             at = tl.minimum(start + place, count - 1).to(tl.int64)
-            held = held + (_load_record(records + at * stride, column, c),)  # type: ignore[assignment]  # noqa: RUF005
+            held = held + (_load_record(records + at * stride, column, c),)  # type: ignore[assignment]
         if c.prefetched:
             soon = start + c.prefetched + tl.arange(0, 4)
             wanted = (soon < count) & (soon < start + c.prefetched + c.in_flight)

@@ -37,6 +37,7 @@ class RoutingConfig:
     groups: int
     keep_groups: int
     scale: float
+    shared_gate: bool  # x has a column after the `width` that are ranked
     group_positions: int
     positions: int
     warps: int
@@ -107,7 +108,7 @@ def _keep_groups(order: tl.tensor, pairs: tl.constexpr, c: tl.constexpr) -> tl.t
 
 @triton.jit
 def routing_kernel(p: RoutingArgs, s: tl.tuple, c: tl.constexpr) -> None:
-    """`out` and `indices` are contiguous [rows, k]."""
+    """`out` and `indices` are contiguous [rows, k], with one more column for a shared gate."""
     biased: tl.constexpr = p.bias is not None
     row = tl.program_id(0).to(tl.int64)
     if c.releases_early:
@@ -147,5 +148,10 @@ def routing_kernel(p: RoutingArgs, s: tl.tuple, c: tl.constexpr) -> None:
         if c.renormalize:
             values = tl.div_rn(values, halving_sum(values) + 1e-20)
         values *= c.scale
-    tl.store(p.out + row * c.k + slot, values, slot < c.k)
-    tl.store(p.indices + row * c.k + slot, chosen, slot < c.k)
+    first = row * (c.k + 1 if c.shared_gate else c.k)
+    tl.store(p.out + first + slot, values, slot < c.k)
+    tl.store(p.indices + first + slot, chosen, slot < c.k)
+    if c.shared_gate:
+        gate = tl.load(p.x + row * s.x[0] + tl.full([], c.width, tl.int64) * s.x[1]).to(tl.float32)
+        tl.store(p.out + first + c.k, tl.where(gate == gate, tl.sigmoid(gate), 0.0))
+        tl.store(p.indices + first + c.k, c.width)

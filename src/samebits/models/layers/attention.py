@@ -1,13 +1,14 @@
 """Multi-head and grouped-query attention."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
 from samebits.models.layers.context import Context
 from samebits.models.spec import CacheSpec, Projection, RopeSpec
 from samebits.operands import Norm, Rope, Temperature
+from samebits.ops.delta.gate import sigmoid_gate
 
 
 class TemperatureSpec(NamedTuple):
@@ -52,6 +53,13 @@ class AttentionSpec:
     joint_norms: bool = False  # RMSNorm of all the query heads as one row, and likewise of the key heads
     sinks: bool = False
     temperature: TemperatureSpec | None = None
+    gated: bool = False  # each query head is followed by a gate, whose sigmoid weighs that head's output
+    state: ClassVar[None] = None
+
+    @property
+    def query_columns(self) -> int:
+        """Of the projection, with any gates."""
+        return (1 + self.gated) * self.heads * self.head_dim
 
     @property
     def cache(self) -> CacheSpec:
@@ -68,18 +76,22 @@ class AttentionSpec:
         return Rope(table, self.rope.style, weights.q_norm, weights.k_norm)
 
     def activation_bytes(self, hidden: int) -> int:
-        return 2 * (3 * self.heads + 2 * self.kv_heads) * self.head_dim
+        return 2 * ((3 + 2 * self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim
 
     def forward(
         self, weights: AttentionWeights, hidden: torch.Tensor, norm: Norm | None, context: Context, layer: int
     ) -> torch.Tensor:
         temperature = self.temperature and self.temperature.operand(context, self.heads * self.head_dim)
         qkv = context.project(hidden, weights.qkv, norm=norm, temperature=temperature)
-        heads = qkv.view(-1, self.heads + 2 * self.kv_heads, self.head_dim)
-        q, k, v = heads.split_with_sizes([self.heads, self.kv_heads, self.kv_heads], 1)
+        counts = [self.query_columns // self.head_dim, self.kv_heads, self.kv_heads]
+        q, k, v = qkv.view(-1, sum(counts), self.head_dim).split_with_sizes(counts, 1)
+        if self.gated:
+            q, gate = q.unflatten(1, (self.heads, 2)).unbind(2)
         if self.joint_norms:
             assert weights.q_norm and weights.k_norm
             q = context.normalize_scratch(q.flatten(1), weights.q_norm).view(q.shape)
             k = context.normalize_scratch(k.flatten(1), weights.k_norm).view(k.shape)
         attended = context.attend(layer, q, k, v, self.scale, weights.sinks)
+        if self.gated:
+            attended = sigmoid_gate(attended, gate, context.pdl)
         return context.add_output(hidden, attended.flatten(1), weights.out, weights.out_norm)

@@ -2,12 +2,13 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from samebits.models.spec import Projection
-from samebits.operands import Norm
+from samebits.operands import DeltaRule, Norm
 from samebits.ops.linear.heads import project_heads
 from samebits.ops.linear.op import linear
 from samebits.ops.norm import rms_norm
@@ -83,3 +84,11 @@ class Context(Ops, ABC):
         The layer's mixer says the rest: its `make_rope` rotates q and k if it has a `rope`, and its `cache`
         gives the window or chunk.
         """
+
+    def recurrent_inputs(self, layer: int) -> torch.Tensor | None:
+        """Where a recurrent layer must project its inputs to, if the host will need them again."""
+        return None
+
+    def recur(self, layer: int, inputs: Sequence[torch.Tensor], rule: DeltaRule) -> torch.Tensor:
+        """What `delta_rule` gives for its first four arguments, from this layer's state of each sequence."""
+        raise NotImplementedError(f"{type(self).__name__} does not run recurrent layers")

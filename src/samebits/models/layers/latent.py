@@ -5,7 +5,7 @@ reads it as its key, and reads the latent as its value.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -47,6 +47,7 @@ class LatentSpec:
     scale: float
     norm_eps: float  # of the norms on the latent and the bottleneck
     bias: bool = False  # in `compress` and `out`
+    state: ClassVar[None] = None
 
     @property
     def cache(self) -> CacheSpec:

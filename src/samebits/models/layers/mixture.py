@@ -9,12 +9,13 @@ from samebits.models.layers.context import Context, Ops
 from samebits.models.layers.mlp import MlpWeights, add_mlp
 from samebits.models.spec import Projection
 from samebits.operands import Norm
+from samebits.ops.delta.gate import sigmoid_gate
 from samebits.ops.experts.op import experts
 from samebits.ops.experts.routing import route
 
 
 class Routes(NamedTuple):
-    logits: torch.Tensor  # float32 [T, experts]
+    logits: torch.Tensor  # float32 [T, experts]. With a shared gate, all three have one more column.
     weights: torch.Tensor  # [T, active]
     ids: torch.Tensor  # [T, active]
 
@@ -51,6 +52,7 @@ class MixtureSpec:
     weigh: str = "output"
     bias: bool = False  # in the router and the experts
     choice_bias: bool = False  # added to the scores to choose experts, but not to weigh them
+    shared_gate: bool = False  # the router has a further row, whose sigmoid weighs the one shared expert
     routed: ClassVar[bool] = True
 
     def activation_bytes(self, hidden: int) -> int:
@@ -63,10 +65,16 @@ class MixtureSpec:
     ) -> torch.Tensor:
         assert norm is not None
         x = context.normalize(hidden, norm)
-        hidden = self.add_experts(weights, hidden, x, self.choose_experts(weights, x, context), context)
-        if weights.shared_mlp:
-            hidden = add_mlp(hidden, x, None, weights.shared_mlp, self.activation, context)
-        return hidden
+        routes, apart = self.choose_experts(weights, x, context), weights.shared_mlp
+        if apart is None:
+            return self.add_experts(weights, hidden, x, routes, context)
+        chosen = Routes(routes.logits, routes.weights[:, : self.active], routes.ids[:, : self.active])
+        hidden = self.add_experts(weights, hidden, x, chosen, context)
+        if not self.shared_gate:
+            return add_mlp(hidden, x, None, apart, self.activation, context)
+        middle = context.project(x, apart.gate_up, activation=self.activation)[:, None]
+        weighed = sigmoid_gate(middle, routes.logits[:, None, -1:].expand_as(middle), context.pdl)
+        return context.add_projection(hidden, weighed[:, 0], apart.down)
 
     def choose_experts(self, weights: MixtureWeights, x: torch.Tensor, ops: Ops) -> Routes:
         return self.route(weights.router, weights.choice_bias, x, ops)
@@ -84,6 +92,7 @@ class MixtureSpec:
             groups=self.groups,
             keep_groups=self.keep_groups,
             scale=self.scale,
+            shared_gate=self.shared_gate,
             pdl=ops.pdl,
         )
         return Routes(logits, *chosen)
@@ -102,7 +111,7 @@ class MixtureSpec:
             gate_up_bias=gate_up.bias,
             down_bias=down.bias,
             activation=self.activation,
-            shared=weights.shared,
+            shared=0 if self.shared_gate else weights.shared,
             weigh=self.weigh,
             x_scale=gate_up.x_scale,
             residual=hidden,

@@ -62,7 +62,7 @@ def delta_rule(
 ) -> Any:
     """The gated delta rule between its short convolution and its gated norm, as a tensor [T, Hv Dv].
 
-    `qkv` [T, 2 Hk Dk + Hv Dv] has the queries, keys and values. `gate` is [T, Hv Dv], and b and a are [T, Hv].
+    `qkv` [T, 2 Hk Dk + Hv Dv] has the queries, keys and values. `gate` is [T, Hv Dv]; b and a are [T, Hv].
     With no `gate`, only the state is advanced, and the result is None. `q_starts` [S + 1] rises from 0 to T,
     and by default each token is a sequence. `max_q_len` is a hint: up to 16 tokens take one launch.
 

@@ -33,4 +33,4 @@ def choose(heads: Heads, max_q_len: int | None) -> Schedule:
         warps = max(heads.value_dim // 16, 2)
         return Schedule(True, 1 if max_q_len == 1 else 8, heads.value_dim, 1, 0, warps, 128)
     # One sequence of 32 heads of 128 has a warp for nearly every scheduler of a Hopper GPU.
-    return Schedule(False, 32, min(heads.value_dim, 32), 3, 24, 4, None)
+    return Schedule(False, 16, min(heads.value_dim, 32), 3, 24, 4, None)

@@ -34,6 +34,7 @@ class Recipe(NamedTuple):
     groups: int = 1
     keep_groups: int = 1
     scale: float = 1.0
+    shared_gate: bool = False
 
 
 def topk(x: torch.Tensor, k: int, *, pdl: str = "safe") -> tuple[torch.Tensor, torch.Tensor]:
@@ -54,6 +55,7 @@ def route(
     groups: int = 1,
     keep_groups: int = 1,
     scale: float = 1.0,
+    shared_gate: bool = False,
     pdl: str = "safe",
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Choose k experts for each row of logits [..., E]. Returns their float32 weights and int32 ids.
@@ -62,8 +64,11 @@ def route(
     runs of E / `groups` experts take part: those with the largest sum of their two best, or with no bias
     the largest best. A weight is the score with no bias, over the sum of the k if `renormalize`, times
     `scale`. A NaN logit counts as -inf.
+
+    With `shared_gate`, logits has a further column, for expert E. That expert follows the k in every row, and
+    its weight is the sigmoid of its logit.
     """
-    recipe = (score, renormalize, groups, keep_groups, scale)
+    recipe = (score, renormalize, groups, keep_groups, scale, shared_gate)
     return _ROUTE.call((logits, bias), (k, recipe, pdl))
 
 
@@ -94,9 +99,9 @@ def run(
 
 
 def _results(args: tuple[Any, ...], options: tuple[Any, ...]) -> Results:
-    (x, _), (k, _, _) = args, options
+    (x, _), (k, recipe, _) = args, options
     plan = _plan(describe_example(args), *example(options), 0)
-    shape = (*x.shape[:-1], k)
+    shape = (*x.shape[:-1], k + bool(recipe and Recipe(*recipe).shared_gate))
     return (shape, plan.values), (shape, plan.indices)
 
 
@@ -118,8 +123,7 @@ class _Plan(NamedTuple):
     uneven: bool = False  # the rows of x are not evenly spaced
 
 
-def _check_recipe(logits: Meta, bias: Any, k: int, r: Recipe) -> None:
-    width = logits.shape[-1]
+def _check_recipe(logits: Meta, width: int, bias: Any, k: int, r: Recipe) -> None:
     need_choice("score", r.score, SCORES)
     need_choice("renormalize", r.renormalize, (True, False))
     if bias is not None:
@@ -141,13 +145,17 @@ def _plan(key: tuple[Any, ...], k: int, fields: tuple[Any, ...] | None, pdl: str
     name, dtypes = ("x", (*FLOATS, torch.int32)) if recipe is None else ("logits", FLOATS)
     need_choice("pdl", pdl, PDL_MODES)
     need_rows(name, x, dtypes)
-    *leading, width = x.shape
+    r, (*leading, columns) = recipe or Recipe(), x.shape
+    need_choice("shared_gate", r.shared_gate, (True, False))
+    width = columns - bool(r.shared_gate)
     if width > MAX_WIDTH:
         raise ValueError(f"{name} has {width} columns; it must have at most {MAX_WIDTH}")
     check_size("k", k, 1, min(width, MAX_K))
     if recipe is not None:
-        _check_recipe(x, bias, k, recipe)
-    values = Meta.fresh([*leading, k], x.dtype if recipe is None else torch.float32, x.device)
+        _check_recipe(x, width, bias, k, recipe)
+    values = Meta.fresh(
+        [*leading, k + columns - width], x.dtype if recipe is None else torch.float32, x.device
+    )
     plan = _Plan(values, values._replace(dtype=torch.int32))
     target, rows = launch.target_of(x.device), math.prod(leading)
     if target is None or not rows:
@@ -155,7 +163,6 @@ def _plan(key: tuple[Any, ...], k: int, fields: tuple[Any, ...] | None, pdl: str
     if (row_stride := x.row_stride(len(leading))) is None:
         return plan._replace(uneven=True)
 
-    r = recipe or Recipe()
     # Keeping every group, or the best groups of one expert each, rules out none of the k best.
     groups = 1 if r.groups in (r.keep_groups, width) else r.groups
     group_positions = next_power_of_2(width // groups)
@@ -169,6 +176,7 @@ def _plan(key: tuple[Any, ...], k: int, fields: tuple[Any, ...] | None, pdl: str
         groups=groups,
         keep_groups=r.keep_groups,
         scale=float(r.scale),
+        shared_gate=bool(r.shared_gate),
         group_positions=group_positions,
         positions=positions,
         warps=warps,

@@ -85,8 +85,10 @@ def _reads(
     return (q * of_first) @ torch.cat(states) + (left * (q @ k.mT)) @ torch.cat(changes)
 
 
-def _chunked(inputs: list[torch.Tensor], heads: Heads, eps: float, chunks: _Chunks) -> torch.Tensor:
+def chunked_rule(inputs: list[torch.Tensor], heads: Heads, eps: float, starts: list[int]) -> torch.Tensor:
+    """The op in torch, from its first eight tensors in float32."""
     qkv, gate, b, a, conv, a_log, dt_bias, norm = inputs
+    chunks = _Chunks.of(starts, qkv.device)
     mixed = chunks.gather(by_head(_convolved(qkv, conv, chunks.positions), heads))
     q, k, v = mixed.split_with_sizes([heads.key_dim, heads.key_dim, heads.value_dim], 3)
     log_decay, rate = (
@@ -116,7 +118,7 @@ class _Delta(torch.autograd.Function):
         starts = list(range(len(d_out) + 1)) if p.q_starts is None else p.q_starts.tolist()
         with torch.enable_grad():
             inputs = [x.detach().float().requires_grad_() for x in args[:_INPUTS]]
-            out = _chunked(inputs, heads, ctx.eps, _Chunks.of(starts, d_out.device))
+            out = chunked_rule(inputs, heads, ctx.eps, starts)
         return None, None, *torch.autograd.grad(out, inputs, d_out.float()), *rest
 
 

@@ -9,8 +9,11 @@ from samebits.ops.autograd import Run, backward_pass
 
 
 def _weights(logits: torch.Tensor, ids: torch.Tensor, recipe: tuple[Any, ...]) -> torch.Tensor:
-    score, renormalize, _, _, scale = recipe
+    score, renormalize, _, _, scale, shared_gate = recipe
     logits = logits.masked_fill(logits.isnan(), -torch.inf)
+    if shared_gate:
+        routed = _weights(logits[..., :-1], ids[..., :-1], (*recipe[:-1], False))
+        return torch.cat([routed, logits[..., -1:].sigmoid()], -1)
     if score == "softmax":
         weights = logits.softmax(-1).gather(-1, ids)
     elif score == "sigmoid":
