@@ -36,5 +36,5 @@ def test_windows_chunks_shared_experts_and_mxfp4():
 @pytest.mark.parametrize(("name", "billions"), [("qwen3-30b-a3b", 29.0), ("gpt-oss-20b", 19.1)])
 def test_shapes_have_their_namesakes_experts(name, billions):
     spec = read_spec(SHAPES[name])
-    routed = [layer.mlp for layer in spec.layers if layer.mlp.routed]
+    routed = [layer.mlp for layer in spec.layers if layer.mlp.mixture]
     assert round(sum(3 * spec.hidden * mlp.width * mlp.experts for mlp in routed) / 1e9, 1) == billions

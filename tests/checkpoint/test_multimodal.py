@@ -20,6 +20,7 @@ def save(folder, family="ministral3", **overrides):
     ("family", "tied"),
     [
         ("gemma3_text", True),
+        ("gemma4_text", True),
         ("ministral3", True),
         ("ministral3", False),
         ("mistral", False),

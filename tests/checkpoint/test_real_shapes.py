@@ -77,6 +77,22 @@ MODELS = {
         262144,
     ),
     "Qwen3.5-35B-A3B": (SHAPES["qwen3.5-35b-a3b"] | {"num_hidden_layers": 4, "layer_types": None}, 262144),
+    "gemma-4-26B-A4B": (SHAPES["gemma-4-26b-a4b"] | {"num_hidden_layers": 6, "layer_types": None}, 131072),
+    "gemma-4-E2B": (
+        sized(
+            "gemma4_text",
+            1536,
+            6144,
+            8,
+            1,
+            262144,
+            131072,
+            num_hidden_layers=12,
+            num_kv_shared_layers=6,
+            use_double_wide_mlp=True,
+        ),
+        131072,
+    ),
     "GLM-4.7-Flash": (sized("glm4_moe_lite", 2048, 10240, 20, 20, 154880, 202752, **GLM), 202752),
 }
 

@@ -27,6 +27,7 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers
         ("dflash", {}, False),
         ("lookup", WINDOWED, False),
         ("self", {"family": "qwen3_5_text"}, False),
+        ("self", {"family": "gemma4_text"}, False),
     ],
 )
 def test_no_variant_is_new_after_start_up(tmp_path, drafter, config, packed):

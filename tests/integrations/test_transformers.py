@@ -131,7 +131,9 @@ def test_real_weights_give_the_engines_logits(device, name):
     assert_scores_equal(model, checkpoint, assert_equals_the_engine(model, checkpoint, (9, 4, 1))[:1])
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "ministral3", "qwen3_5_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    "family", ["gemma3_text", "gemma4_text", "ministral3", "qwen3_5_text", "qwen3_5_moe_text"]
+)
 def test_the_text_of_a_multimodal_model_equals_the_engines_and_updates_it(tmp_path, family):
     model = tiny_multimodal(family, eos_token_id=None, pad_token_id=0, **MIXTURES.get(family, {}))
     model.save_pretrained(tmp_path)
@@ -180,7 +182,12 @@ def test_as_accurate_as_transformers(device, family):
 def test_padding_changes_no_bit_even_if_it_is_nan(device, family, side):
     model, (tokens, mask) = patched(family, device), padded(device, side)
     embeds = model.get_input_embeddings()(tokens).masked_fill(mask[..., None] == 0, torch.nan)
-    logits = model(inputs_embeds=embeds, attention_mask=mask).logits
+    own = (
+        {"per_layer_inputs": model.model.get_per_layer_inputs(tokens, None)}
+        if family == "gemma4_text"
+        else {}
+    )
+    logits = model(inputs_embeds=embeds, attention_mask=mask, **own).logits
     for row, want in enumerate(alone(family, device)):
         assert want.isfinite().all()
         assert_same_bits(logits[row, mask[row].bool()], want, f"row {row}")

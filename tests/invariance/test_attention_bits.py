@@ -26,6 +26,7 @@ def assert_same_state(got, want, context):
         ((9, 3), 64, torch.bfloat16, None, None),
         ((7, 1), 80, torch.float16, 200, None),
         ((2, 2), 256, torch.bfloat16, 2500, None),
+        ((8, 1), 512, torch.bfloat16, 1100, None),
         ((20, 1), 16, torch.float16, None, None),
         ((32, 8), 128, torch.bfloat16, None, torch.float8_e4m3fn),
         ((8, 2), 64, torch.float16, 2500, torch.int8),

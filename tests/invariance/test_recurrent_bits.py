@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import samebits as sb
+from samebits import checkpoint
+from samebits.bench.shapes import SHAPES
 from samebits.engine.layout import LEAST_SLOTS, CachePlan
 from samebits.models.cache import PAGE_SIZE, store_spec
 from samebits.verify import Verifier
@@ -141,3 +143,16 @@ def test_a_request_that_waits_for_its_grammar_resumes_with_the_same_bits(tmp_pat
     scheduler.accept = interrupted
     assert llm.generate([tokens(50, 0)], params) == want
     assert llm.stats().preemptions and llm.stats().accepted_tokens
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_verify_passes_at_the_size_of_qwen3_5_9b(monkeypatch):
+    def load(name, device, dtype, quantize, revision, pack):
+        return checkpoint.random_checkpoint(SHAPES[name], device, dtype, quantize, pack)
+
+    monkeypatch.setattr(checkpoint, "load", load)
+    for name, check in Verifier("qwen3.5-9b", "cuda", requests=32).checks().items():
+        outcome = check()
+        print(name, outcome)
+        assert outcome.result != "fail", (name, outcome)

@@ -13,7 +13,7 @@ from samebits.engine.drafters.chain import Chain
 from samebits.engine.rows import Rows
 from samebits.formats import packing
 from samebits.ops import drafts
-from samebits.ops.delta.gate import sigmoid_gate
+from samebits.ops.gate import gelu_gate, sigmoid_gate
 from samebits.ops.linear.heads import project_heads
 from samebits.ops.rescore import rescore
 from samebits.ops.round_int4 import round_int4
@@ -24,7 +24,7 @@ from tests.support.descriptors import stray_descriptors
 from tests.support.offline import SHARED_BYTES, compiling_for
 from tests.support.penalties import loaded, request_of, rows_of
 from tests.support.scenes import Features, Scene
-from tests.support.weights import TILED, random_weight
+from tests.support.weights import FP8, TILED, random_weight
 
 pytestmark = pytest.mark.large
 
@@ -199,12 +199,13 @@ def test_the_merge_of_the_most_lanes_stays_in_registers():
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-def test_the_gates_of_qwen3_5(arch):
+def test_the_gates(arch):
     heads = torch.zeros(2, 16, 2, 256).bfloat16()
     with compiling_for(arch) as kernels:
         sigmoid_gate(*heads.unbind(2), "safe")
+        gelu_gate(*heads.unbind(2), "safe")
         sb.route(torch.zeros(2, 257), 8, shared_gate=True)
-    assert [kernel.name for kernel in kernels] == ["gate_kernel", "routing_kernel"]
+    assert [kernel.name for kernel in kernels] == ["gate_kernel", "gate_kernel", "routing_kernel"]
 
 
 def test_the_delta_rules_long_recurrence_stays_in_registers():
@@ -213,3 +214,18 @@ def test_the_delta_rules_long_recurrence_stays_in_registers():
         case()
     code = get_sass(kernels[1].asm["cubin"])
     assert kernels[1].name == "delta_kernel" and not re.search(r"STL|STS|BAR", code)
+
+
+@pytest.mark.parametrize(("arch", "cache"), [(80, None), (90, None), (100, None), (89, FP8), (120, FP8)])
+def test_heads_of_512_fit_or_ask_for_an_8_bit_cache(arch, cache):
+    def call(**features):
+        return sb.attention(
+            **Scene(Features(heads=(16, 2), d=512, dv=512, **features), [300], "cpu").arguments()
+        )
+
+    with compiling_for(arch) as kernels:
+        if cache:
+            with pytest.raises(ValueError, match="use an 8-bit cache"):
+                call()
+        call(**{"cache": cache} if cache else {})
+    assert kernels and not any("wgmma" in k.asm["ptx"] and stray_descriptors(k) for k in kernels)

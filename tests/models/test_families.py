@@ -72,7 +72,7 @@ def test_float16_matches_transformers(tmp_path, device, family):
     assert_matches(save_tiny(tmp_path, family), device, torch.float16)
 
 
-@pytest.mark.parametrize("family", ["olmo3", "phi3", "ministral3", "gemma3_text"])
+@pytest.mark.parametrize("family", ["olmo3", "phi3", "ministral3", "gemma3_text", "gemma4_text"])
 def test_same_bits_alone_batched_and_rescored(tmp_path, device, family):
     assert_alone_batched_and_rescored_agree(save_tiny(tmp_path, family, eos_token_id=None), device)
 

@@ -32,7 +32,14 @@ def test_as_accurate_as_sdpa(device, page_size, counts, dtype):
 @pytest.mark.parametrize("counts", [None, [40, 2]])
 @pytest.mark.parametrize(
     ("heads", "d", "dv"),
-    [((28, 4), 48, 48), ((9, 3), 80, 80), ((71, 1), 96, 96), ((2, 2), 224, 224), ((4, 1), 256, 16)],
+    [
+        ((28, 4), 48, 48),
+        ((9, 3), 80, 80),
+        ((71, 1), 96, 96),
+        ((2, 2), 224, 224),
+        ((4, 1), 256, 16),
+        ((8, 1), 512, 512),
+    ],
 )
 def test_odd_heads_cut_from_a_buffer_of_nan(device, heads, d, dv, counts):
     sequences = [random_sequence(n, device, heads, d, dv) for n in (90, 17)]

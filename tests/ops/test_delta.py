@@ -10,7 +10,6 @@ import torch
 import samebits as sb
 from samebits.delta_args import Heads
 from samebits.ops.delta import rule as schedules
-from samebits.ops.delta.gate import sigmoid_gate
 from tests.support.asserts import assert_as_accurate, assert_same_bits
 from tests.support.backends import forget_plans
 from tests.support.caches import ints
@@ -189,11 +188,3 @@ def test_a_call_with_a_state_has_no_gradient():
     case.projected.requires_grad_()
     with pytest.raises(NotImplementedError, match=r"samebits\.delta_rule has no backward pass"):
         case(state=case.new_state(1)).sum().backward()
-
-
-def test_the_sigmoid_gate_and_its_gradients(device):
-    pairs = torch.randn(3, 5, 2, 240, device=device).bfloat16().requires_grad_()
-    got = sigmoid_gate(*pairs.unbind(2), "safe")
-    want = pairs[:, :, 0].double() * pairs[:, :, 1].double().sigmoid()
-    torch.testing.assert_close(got, want.bfloat16())
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), pairs)[0] for y in (got, want)))

@@ -35,6 +35,7 @@ GRANITE = {
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _TOKEN_IDS = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
 _MIXED_WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = {**_MIXED_WINDOWS, "head_dim": 32, "global_head_dim": 64, "final_logit_softcapping": 3.0}
 HYBRID = {
     "head_dim": 32,
     "num_hidden_layers": 3,
@@ -73,6 +74,15 @@ FAMILIES = {
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
     "qwen3_5_text": HYBRID,
+    "gemma4_text": {
+        **GEMMA4,
+        "num_hidden_layers": 5,
+        "layer_types": ["sliding_attention", *_MIXED_WINDOWS["layer_types"] * 2],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": TINY["vocab_size"],
+    },
     "granite": GRANITE,
     "granitemoehybrid": {
         **GRANITE,
@@ -107,6 +117,8 @@ def tiny_multimodal(family, **overrides):
     if family.startswith("qwen3_5"):
         vision = {"depth": 1, "num_heads": 1, "num_position_embeddings": 4, "patch_size": 2}
         vision |= dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 16)
+    if family == "gemma4_text":
+        vision = {**vision, "num_key_value_heads": 1, "position_embedding_size": 4}
     config = AutoConfig.for_model(
         family.removesuffix("_text") if family.endswith("_text") else "mistral3",
         text_config=text,
@@ -122,13 +134,20 @@ def randomized(model, dtype=torch.bfloat16):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         mean, spread = (
-            (1, 0.3) if "norm" in name else (0, 0.3 if "bias" in name else parameter.shape[-1] ** -0.5)
+            (1, 0.3)
+            if "norm" in name or name.endswith("scale")
+            else (0, 0.3 if "bias" in name else parameter.shape[-1] ** -0.5)
         )
         # With the usual decays, a state would forget a token at once.
         parameter.data.normal_(-3 if "A_log" in name else mean, spread, generator=generator)
+        # Gemma 4 does not scale its scores, and has small weights on its keys instead.
+        if "k_norm" in name and model.config.model_type.startswith("gemma4"):
+            parameter.data *= len(parameter) ** -0.5
     for name, buffer in model.named_buffers():
         if "bias" in name:
             buffer.normal_(0, 0.1, generator=generator)
+        elif name.endswith("layer_scalar"):
+            buffer.normal_(0.8, 0.1, generator=generator)
     # As in `from_pretrained`, RoPE's frequencies stay in float32.
     frequencies = {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
     model.to(dtype)

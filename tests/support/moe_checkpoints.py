@@ -186,7 +186,7 @@ class RoundedInputs(TorchFunctionMode):
 def assert_mixture_matches(checkpoint, folder, rounding=None, tokens=TOKENS):
     """The peer is transformers in 16 bits, with `rounding` on the inputs of the layers' projections."""
     got, routes = logits_and_routes(checkpoint, tokens)
-    count = next(layer.mlp.experts for layer in checkpoint.spec.layers if layer.mlp.routed)
+    count = next(layer.mlp.mixture.experts for layer in checkpoint.spec.layers if layer.mlp.mixture)
 
     def theirs(dtype, rounding=None):
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")

@@ -18,8 +18,7 @@ from samebits.checkpoint.packing import pack_weights
 from samebits.engine.request import SamplingParams
 from samebits.formats import stored_bytes
 from samebits.llm import LLM
-from samebits.models.cache import PAGE_SIZE, page_bytes
-from samebits.models.layers.mixture import MixtureSpec
+from samebits.models.cache import PAGE_SIZE, page_bytes, token_bytes
 from samebits.models.spec import Projection, Spec, Weights
 from samebits.models.states import state_bytes
 
@@ -30,17 +29,15 @@ def _matrix_bytes(*projections: Projection) -> int:
 
 def step_bytes(spec: Spec, weights: Weights, batch: int, length: int) -> int:
     """What a step is expected to read, with sequences of `length` tokens that pick their experts evenly."""
-    token_bytes = (
-        page_bytes(spec, weights.embedding.dtype) / PAGE_SIZE / (len(spec.layers) - len(spec.recurrent))
-    )
     # Recurrent states are read and then written.
     total = float(_matrix_bytes(weights.head) + 2 * batch * state_bytes(spec))
     for kind, layer in zip(spec.layers, weights.layers, strict=True):
         cache = kind.mixer.cache
         keys = (length - 1) % cache.chunk + 1 if cache.chunk else min(length, cache.window or length)
-        total += _matrix_bytes(*layer.projections) + (0 if kind.mixer.state else batch * keys * token_bytes)
-        if isinstance(kind.mlp, MixtureSpec):
-            m, experts = kind.mlp, layer.mlp
+        total += _matrix_bytes(*layer.projections) + batch * keys * token_bytes(
+            cache, weights.embedding.dtype
+        )
+        if (m := kind.mlp.mixture) and (experts := kind.mlp.experts_of(layer.mlp)):
             visited = m.experts * (1 - (1 - m.active / m.experts) ** batch) + experts.shared
             total += _matrix_bytes(experts.gate_up, experts.down) * visited / (m.experts + experts.shared)
     return round(total)

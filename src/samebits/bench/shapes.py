@@ -80,6 +80,23 @@ def _qwen3_5(kind: str, hidden: int, layers: int, kv_heads: int, **mlp: int) -> 
     }
 
 
+def _gemma4(
+    hidden: int, width: int, layers: int, heads: tuple[int, int, int], **mixture: int
+) -> dict[str, Any]:
+    """`heads` counts those of queries, of a window's keys, and of the other layers' keys."""
+    return _dense("Gemma4", 262144, (hidden, width), layers, (*heads[:2], 256), True) | {
+        "model_type": "gemma4_text",
+        "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * (layers // 6),
+        "sliding_window": 1024,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": heads[2],
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+        **mixture,
+    }
+
+
 SHAPES = {
     "llama-3.2-1b": _dense("Llama", 128256, (2048, 8192), 16, (32, 8, 64), True),
     "llama-3.1-8b": _dense("Llama", 128256, (4096, 14336), 32, (32, 8, 128), False),
@@ -96,6 +113,17 @@ SHAPES = {
         moe_intermediate_size=512,
         shared_expert_intermediate_size=512,
     ),
+    "gemma-4-26b-a4b": _gemma4(
+        2816,
+        2112,
+        30,
+        (16, 8, 2),
+        enable_moe_block=True,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+    ),
+    "gemma-4-31b": _gemma4(5376, 21504, 60, (32, 16, 4)),
     # Nothing was tuned on these.
     "qwen3-0.6b": _dense("Qwen3", 151936, (1024, 3072), 28, (16, 8, 128), True),
     "qwen2.5-7b": _dense("Qwen2", 152064, (3584, 18944), 28, (28, 4, 128), False),

@@ -44,7 +44,8 @@ class Assembly:
         module = embedding_module(self.names, self.reader.tensors)
         embedding = self.embedding(module)
         layers = tuple(finish(self.build(self.names.layer(i))) for i in range(len(self.names.spec.layers)))
-        return Weights(embedding, layers, self.final_norm(), self.head(embedding, module))
+        per_layer = self.build(source) if (source := self.names.per_layer()) else None
+        return Weights(embedding, layers, self.final_norm(), self.head(embedding, module), per_layer)
 
     def embedding(self, module: str) -> torch.Tensor:
         spec = self.names.spec
@@ -92,5 +93,5 @@ class Assembly:
         if source.module is None:
             weight = torch.ones(source.width, dtype=reader.dtype, device=reader.device)
         else:
-            weight = reader.stack({source.module: source.width}, "weight", reader.dtype)
+            weight = reader.stack({source.module: source.width}, source.leaf, reader.dtype)
         return source.as_norm(weight, self.names.spec.norm_eps)

@@ -19,7 +19,7 @@ from samebits.models.layers.mixture import MixtureSpec
 from samebits.models.layers.mlp import MlpSpec
 from samebits.models.spec import Spec
 from samebits.operands import DELTA_HEAD_SIZES, DELTA_TAPS
-from samebits.ops.attention.cache import MAX_HEAD_SIZE, WIDE_LATENT
+from samebits.ops.attention.cache import MAX_HEAD_SIZE, WIDE_HEAD, WIDE_LATENT
 from samebits.ops.experts.routing import MAX_K, MAX_WIDTH
 
 ACTIVATIONS = {
@@ -83,6 +83,9 @@ def _family(config: dict[str, Any]) -> Family:
     for size in _SIZES:
         if size not in family.frees and isinstance(config.get(size), int) and config[size] < 1:
             raise ValueError(f"the config's {size} is {config[size]}; it must be at least 1")
+    if isinstance(by_layer := config.get("per_layer_config"), dict):
+        for option in (option for own in by_layer.values() if isinstance(own, dict) for option in own):
+            need_option("per_layer_config", option, ("head_dim", "num_key_value_heads"))
     if family.rope.by_layer_type:
         need_rope_by_layer_type(config.get("rope_parameters"))
     return family
@@ -106,9 +109,10 @@ def _check_latent(spec: LatentSpec) -> None:
 
 
 def _check_attention(spec: AttentionSpec) -> None:
-    if spec.head_dim not in _HEAD_SIZES:
+    if spec.head_dim not in (*_HEAD_SIZES, WIDE_HEAD):
         raise ValueError(
-            f"the config's head_dim is {spec.head_dim}; it must be a multiple of 16, up to {MAX_HEAD_SIZE}"
+            f"the config's head_dim is {spec.head_dim}; it must be a multiple of 16, up to {MAX_HEAD_SIZE}, "
+            f"or {WIDE_HEAD}"
         )
     if spec.heads % spec.kv_heads:
         raise ValueError(
@@ -163,9 +167,11 @@ def read_spec(config: dict[str, Any]) -> Spec:
     activation = getattr(c, family.activation)
     need_option(family.activation, activation, ACTIVATIONS)
     check_rope(c, family.rope)
-    head_dim = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
+    # A config whose layers differ refuses to give one head size for them all.
+    first = c.per_layer_config[0] if "per_layer_config" in family.frees else c
+    head_dim = getattr(first, "head_dim", None) or c.hidden_size // c.num_attention_heads
     rope = None if family.rope.by_layer_type else read_rope(c, head_dim)
-    attention = AttentionSpec(c.num_attention_heads, c.num_key_value_heads, head_dim, rope)
+    attention = AttentionSpec(c.num_attention_heads, first.num_key_value_heads, head_dim, rope)
     mlp = MlpSpec(getattr(c, family.width), ACTIVATIONS[activation])
     usual = {
         "vocabulary": c.vocab_size,
@@ -176,7 +182,7 @@ def read_spec(config: dict[str, Any]) -> Spec:
     }
     spec = Spec(**usual | family.fields(c, attention, mlp))
     for layer in spec.layers:
-        for sublayer in layer:
+        for sublayer in (layer.mixer, layer.mlp.mixture):
             if check := _CHECKS.get(type(sublayer)):
                 check(sublayer)
     return spec
@@ -188,6 +194,9 @@ def read_names(config: dict[str, Any], quantised: bool = False) -> Names:
     # DeepSeek and GLM store the layers that predict further tokens after their own.
     further = range(getattr(_with_defaults(text), "num_nextn_predict_layers", None) or 0)
     skipped = tuple(f"{nesting.prefix}model.layers.{len(spec.layers) + i}." for i in further)
+    # Some of Gemma 4's checkpoints have key and value weights in the layers that read another's cache.
+    readers = (i for i, layer in enumerate(spec.layers) if layer.mixer.cache.owner is not None)
+    skipped += tuple(f"{nesting.prefix}model.layers.{i}.self_attn.{x}_" for i in readers for x in "kv")
     family = FAMILIES[text["model_type"]]
     quantised = quantised or bool(config.get("quantization_config") or config.get("compression_config"))
     return Names(spec, family.layouts, nesting, skipped + family.skipped, quantised)

@@ -14,6 +14,7 @@ from samebits.checkpoint.rope import RopeFeatures, read_rope
 from samebits.delta_args import Heads
 from samebits.models.layers.attention import AttentionSpec, TemperatureSpec
 from samebits.models.layers.delta import DeltaSpec
+from samebits.models.layers.gemma import GemmaSpec
 from samebits.models.layers.latent import LatentSpec
 from samebits.models.layers.mixture import MixtureSpec
 from samebits.models.layers.mlp import MlpSpec
@@ -136,6 +137,54 @@ def _gemma3(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
         "output_norms": True,
         "norm_offset": 1.0,
         "lookup_scale": math.sqrt(c.hidden_size),
+    }
+
+
+def _gemma4_mixers(c: Any, attention: AttentionSpec) -> list[AttentionSpec]:
+    """The last `num_kv_shared_layers` read the cache of the last layer of their type before them."""
+    kinds, keepers = c.layer_types, c.num_hidden_layers - c.num_kv_shared_layers
+    owners = {kind: index for index, kind in enumerate(kinds[: max(keepers, 0)])}
+    if keepers > len(kinds) or owners.keys() != set(kinds):
+        raise ValueError(
+            f"the config's num_kv_shared_layers is {c.num_kv_shared_layers}; it must leave a layer of each "
+            "type"
+        )
+    mixers, usual = [], _with_bias(c, attention, head_norms="learned", value_norms=True, scale=1.0)
+    for index, (kind, mixer) in enumerate(zip(kinds, _windowed_by_type(c, usual), strict=True)):
+        own, owner = c.per_layer_config[index], owners[kind]
+        sizes = own.head_dim, check_size("the config's num_key_value_heads", own.num_key_value_heads)
+        last = c.per_layer_config[owner]
+        need_option(
+            f"head size and count in a {kind} layer", sizes, [(last.head_dim, last.num_key_value_heads)]
+        )
+        mixers.append(
+            replace(
+                mixer,
+                head_dim=own.head_dim,
+                kv_heads=own.num_key_value_heads,
+                rope=read_rope(c, own.head_dim, kind),
+                values_from_keys=c.attention_k_eq_v and kind == "full_attention",
+                owner=owner if index >= keepers else None,
+                lends=index == owner and kind in kinds[keepers:],
+            )
+        )
+    return mixers
+
+
+def _gemma4(c: Any, attention: AttentionSpec, mlp: MlpSpec) -> Fields:
+    mixers, mixture = _gemma4_mixers(c, attention), None
+    if c.enable_moe_block:
+        sizes = [_number(c, name) for name in ("num_experts", "top_k_experts", "moe_intermediate_size")]
+        mixture = MixtureSpec(sizes[0], sizes[1], sizes[2], mlp.activation)
+    wide = replace(mlp, width=2 * mlp.width) if c.use_double_wide_mlp else mlp
+    if width := c.hidden_size_per_layer_input and _number(c, "hidden_size_per_layer_input"):
+        need_option("vocab_size_per_layer_input", c.vocab_size_per_layer_input, [c.vocab_size])
+    return {
+        "layers": _layers(c, mixers, [GemmaSpec(mlp if x.owner is None else wide, mixture) for x in mixers]),
+        "output_norms": True,
+        "lookup_scale": math.sqrt(c.hidden_size),
+        "logit_cap": None if c.final_logit_softcapping is None else _number(c, "final_logit_softcapping"),
+        "per_layer_width": width or 0,
     }
 
 
@@ -348,6 +397,15 @@ FAMILIES = {
             "use_bidirectional_attention": (False, None),
         },
         rope=RopeFeatures(by_layer_type=True),
+        activation="hidden_activation",
+    ),
+    "gemma4_text": Family(
+        "Gemma4ForCausalLM",
+        _gemma4,
+        {"hidden_activation": ("gelu_pytorch_tanh", None), "use_bidirectional_attention": ("vision", None)},
+        (Layout(router="router.proj", experts=FUSED), Layout(router="router.proj")),
+        frees=("per_layer_config",),
+        rope=RopeFeatures(by_layer_type=True, proportional=True),
         activation="hidden_activation",
     ),
     "granite": Family("GraniteForCausalLM", _granite, _NO_WINDOWS),

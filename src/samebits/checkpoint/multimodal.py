@@ -7,7 +7,9 @@ from samebits.checkpoint.options import need_option
 
 _TIED = "tie_word_embeddings"
 # The start of a name in a text model's decoder or head, within any multimodal model or on its own.
-_DECODER = re.compile(r"^((model\.)?language_model\.(model\.)?|model\.)(?=embed_tokens|layers|norm)")
+_DECODER = re.compile(
+    r"^((model\.)?language_model\.(model\.)?|model\.)(?=embed_tokens|layers|norm|per_layer)"
+)
 _HEAD = re.compile(r"^(?=lm_head)")
 
 
@@ -40,6 +42,11 @@ MULTIMODAL = {
         "Llama4ForConditionalGeneration", ("llama4_text",), ("vision_model", "multi_modal_projector"), False
     ),
     "gemma3": Multimodal("Gemma3ForConditionalGeneration", ("gemma3_text",)),
+    "gemma4": Multimodal(
+        "Gemma4ForConditionalGeneration",
+        ("gemma4_text",),
+        ("vision_tower", "audio_tower", "embed_vision", "embed_audio"),
+    ),
     "mistral3": Multimodal("Mistral3ForConditionalGeneration", ("mistral", "ministral3")),
     "qwen3_5": Multimodal("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",), ("visual",), False),
     "qwen3_5_moe": Multimodal(

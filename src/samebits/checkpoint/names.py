@@ -15,10 +15,11 @@ import torch
 from samebits.checkpoint.multimodal import Nesting
 from samebits.models.layers.attention import AttentionSpec, AttentionWeights
 from samebits.models.layers.delta import DeltaSpec, DeltaWeights
+from samebits.models.layers.gemma import BranchWeights, GemmaSpec, GemmaWeights, PerLayerWeights
 from samebits.models.layers.latent import LatentSpec, LatentWeights
 from samebits.models.layers.mixture import MixtureSpec
 from samebits.models.layers.mlp import MlpSpec, MlpWeights
-from samebits.models.spec import FeedForwardSpec, Layer, Spec
+from samebits.models.spec import FeedForwardSpec, Layer, PerLayerEmbedding, Spec
 from samebits.operands import Norm
 
 MLP = ("gate_proj", "up_proj", "down_proj")
@@ -51,11 +52,14 @@ class NormSource(NamedTuple):
     width: int
     eps: float | None = None  # if it is not the model's
     offset: float = 0.0
+    factor: float = 1.0
+    leaf: str = "weight"  # the tensor's name within the module
 
     def as_norm(self, stored: torch.Tensor, model_eps: float) -> Norm:
         """The norm whose stored weights, in the model's type, are `stored`."""
         # In 16 bits, adding the offset would round away most of a small weight.
-        return Norm(stored.float() + self.offset if self.offset else stored, self.eps or model_eps)
+        weight = stored.float() + self.offset if self.offset else stored
+        return Norm(weight if self.factor == 1 else weight.float() * self.factor, self.eps or model_eps)
 
 
 class VectorSource(NamedTuple):
@@ -137,13 +141,16 @@ def _parts(root: str, modules: Sequence[str], *rows: int) -> dict[str, int]:
 
 def _attention(spec: AttentionSpec, layer: str, names: "Names") -> RecordSource:
     root, q, kv = f"{layer}.self_attn", spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    hidden, qkv = names.spec.hidden, _parts(root, names.layouts[0].qkv, spec.query_columns, kv, kv)
+    hidden, rows = names.spec.hidden, [spec.query_columns] + [kv] * spec.kv_parts
+    qkv = _parts(root, names.layouts[0].qkv[: len(rows)], *rows)
     fields: dict[str, Source] = {"qkv": ProjectionSource(qkv, hidden, spec.qkv_bias)}
-    for field, width in (("q_norm", q), ("k_norm", kv)):
+    for field, width in (("q_norm", q), ("k_norm", kv))[: len(rows)]:
         if spec.head_norms == "unit":
             fields[field] = NormSource(None, spec.head_dim)
         elif spec.head_norms or spec.joint_norms:
             fields[field] = names.norm(f"{root}.{field}", width if spec.joint_norms else spec.head_dim)
+    if spec.value_norms and spec.kv_parts:
+        fields["v_norm"] = NormSource(None, spec.head_dim)
     if spec.sinks:
         fields["sinks"] = VectorSource(f"{root}.sinks", spec.heads)
     fields["out"] = ProjectionSource({f"{root}.o_proj": hidden}, q, spec.out_bias)
@@ -227,6 +234,21 @@ class Names:
     def head(self) -> ProjectionSource:
         return ProjectionSource({self.head_module: self.spec.vocabulary}, self.spec.hidden)
 
+    def per_layer(self) -> RecordSource | None:
+        """That of the per-layer embeddings, if the model has those."""
+        spec, root = self.spec, f"{self.prefix}model"
+        if not (columns := len(spec.layers) * spec.per_layer_width):
+            return None
+        norm = NormSource(f"{root}.per_layer_projection_norm", spec.per_layer_width, spec.per_layer_eps)
+        fields: dict[str, Source] = {
+            "table": VectorSource(
+                f"{root}.embed_tokens_per_layer.weight", spec.vocabulary, columns, rounded=True
+            ),
+            "projection": ProjectionSource({f"{root}.per_layer_model_projection": columns}, spec.hidden),
+            "norm": norm,
+        }
+        return RecordSource(PerLayerEmbedding, fields)
+
     def layer(self, index: int) -> RecordSource:
         spec, root = self.spec.layers[index], f"{self.prefix}model.layers.{index}"
         mixer, mlp = _MIXERS[type(spec.mixer)](spec.mixer, root, self), self._feed_forward(spec.mlp, root)
@@ -245,8 +267,8 @@ class Names:
 
     def quantised_alike(self) -> Iterator[list[str]]:
         """The modules that may be quantised, in groups that run as one. Routers never are."""
-        for index in range(len(self.spec.layers)):
-            for _, source in self.layer(index).leaves():
+        for record in filter(None, (*map(self.layer, range(len(self.spec.layers))), self.per_layer())):
+            for _, source in record.leaves():
                 if isinstance(source, ProjectionSource):
                     yield list(source.parts)
                 elif isinstance(source, AbsorbedSource):
@@ -260,9 +282,38 @@ class Names:
     def _feed_forward(self, mlp: FeedForwardSpec, layer: str) -> MixtureSource | RecordSource:
         if isinstance(mlp, MixtureSpec):
             return MixtureSource(mlp, [self._experts(f"{layer}.{x.block}", x, mlp) for x in self.layouts])
+        if isinstance(mlp, GemmaSpec):
+            return self._gemma(mlp, layer)
         assert isinstance(mlp, MlpSpec)
         layout = self.layouts[0]
         return RecordSource(MlpWeights, self._mlp(f"{layer}.{layout.block}", mlp.width, layout.mlp, mlp.bias))
+
+    def _gemma(self, spec: GemmaSpec, layer: str) -> RecordSource:
+        hidden, width = self.spec.hidden, self.spec.per_layer_width
+        fields: dict[str, Source | RecordSource] = {
+            **self._mlp(f"{layer}.mlp", spec.mlp.width),
+            "scale": VectorSource(f"{layer}.layer_scalar", 1, rounded=True),
+        }
+        if mixture := spec.mixture:
+            branch: dict[str, Source] = {
+                "router_norm": NormSource(f"{layer}.router", hidden, factor=hidden**-0.5, leaf="scale"),
+                "experts_norm": self.norm(f"{layer}.pre_feedforward_layernorm_2"),
+                "experts": MixtureSource(mixture, [self._experts(layer, x, mixture) for x in self.layouts]),
+                "expert_scales": VectorSource(
+                    f"{layer}.router.per_expert_scale", mixture.experts, rounded=True
+                ),
+                "after_mlp": self.norm(f"{layer}.post_feedforward_layernorm_1"),
+                "after_experts": self.norm(f"{layer}.post_feedforward_layernorm_2"),
+            }
+            fields["branch"] = RecordSource(BranchWeights, branch)
+        if width:
+            own: dict[str, Source] = {
+                "gate": ProjectionSource({f"{layer}.per_layer_input_gate": width}, hidden),
+                "out": ProjectionSource({f"{layer}.per_layer_projection": hidden}, width),
+                "out_norm": self.norm(f"{layer}.post_per_layer_input_norm"),
+            }
+            fields["per_layer"] = RecordSource(PerLayerWeights, own)
+        return RecordSource(GemmaWeights, fields)
 
     def _mlp(
         self, root: str, width: int, modules: Sequence[str] = MLP, bias: bool = False

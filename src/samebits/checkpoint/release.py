@@ -25,7 +25,7 @@ def release(checkpoint: Checkpoint) -> None:
     weights = checkpoint.weights
     nothing = torch.empty(0, dtype=weights.embedding.dtype, device=weights.embedding.device)
     checkpoint.state.released, checkpoint.state.revision = True, None
-    vars(weights).update(embedding=nothing, layers=(), head=Projection(nothing))
+    vars(weights).update(embedding=nothing, layers=(), head=Projection(nothing), per_layer=None)
 
 
 def restore(checkpoint: Checkpoint, given: Given, pack: bool) -> None:

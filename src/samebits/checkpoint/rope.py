@@ -23,6 +23,7 @@ class RopeFeatures(NamedTuple):
     by_layer_type: bool = False  # a set of parameters for each entry of layer_types
     partial: bool = False  # partial_rotary_factor
     longrope: bool = False
+    proportional: bool = False  # the type that gives the pairs past partial_rotary_factor a frequency of 0
     scaled_queries: bool = False  # llama_4_scaling_beta, which the family's attention applies
 
 
@@ -58,10 +59,10 @@ def _parameter_sets(c: Any, features: RopeFeatures) -> list[dict[str, Any]]:
 
 
 def check_rope(c: Any, features: RopeFeatures) -> None:
-    types = (*ROPE_TYPES, "longrope") if features.longrope else ROPE_TYPES
+    types = (*ROPE_TYPES, *["longrope"] * features.longrope, *["proportional"] * features.proportional)
     for rope in _parameter_sets(c, features):
         need_option("rope_type", rope.get("rope_type"), types)
-        if not features.partial:
+        if not features.partial and rope["rope_type"] != "proportional":
             need_option("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1))
 
 

@@ -115,6 +115,8 @@ class RandomTensors:
         )
         if dtype == torch.float32:
             return tensor.fill_(1 / self.SCALE if name.endswith("_global_scale") else self.SCALE)
+        if name.endswith((".layer_scalar", ".router.scale", ".per_expert_scale")):
+            return tensor.fill_(1)
         if name.endswith("_scales"):
             return tensor.fill_(127 - round(math.log2(self.E2M1_RMS * (32 * shape[-1]) ** 0.5)))
         if name.endswith((".scales", ".weight_scale")):

@@ -15,6 +15,8 @@ from samebits.checkpoint.loader import Checkpoint, check_leftovers
 from samebits.checkpoint.lora import Adapted
 from samebits.checkpoint.names import (
     AbsorbedSource,
+    ExpertsSource,
+    FusedSource,
     MixtureSource,
     Names,
     ProjectionSource,
@@ -94,10 +96,11 @@ def by_name(named: Any) -> Given:
 
 
 def _layer_weights(names: Names, weights: Weights) -> Iterator[tuple[Source, Any]]:
-    """Each source in the layers, with the weights that were built from it."""
-    for index, layer in enumerate(weights.layers):
-        for path, source in names.layer(index).leaves():
-            yield source, reduce(getattr, path, layer)
+    """Each source in the layers and their embeddings, with the weights that were built from it."""
+    layers = ((names.layer(index), layer) for index, layer in enumerate(weights.layers))
+    for record, built in (*layers, (names.per_layer(), weights.per_layer)):
+        for path, source in record.leaves() if record else ():
+            yield source, reduce(getattr, path, built)
 
 
 def _parts(assembly: Assembly, weights: Weights, layers: list[tuple[Source, Any]]) -> Iterator[_Part]:
@@ -129,16 +132,30 @@ def _tied(assembly: Assembly) -> torch.Tensor:
     return embedding
 
 
+def _mixture_modules(layout: ExpertsSource) -> list[str]:
+    """They are listed one by one, since some families have them directly within the layer."""
+    fused = [
+        stack.name.rpartition(".")[0]
+        for stack in (layout.gate_up, layout.down)
+        if isinstance(stack, FusedSource)
+    ]
+    others = [module for source in (layout.router, *layout.shared.values()) for module in source.parts]
+    return (fused or [layout.modules[0].rpartition(".0.")[0]]) + others
+
+
 def _modules(source: Source) -> list[str]:
     if isinstance(source, MixtureSource):
-        return [layout.modules[0].rpartition(".experts")[0] for layout in source.layouts]
+        return [module for layout in source.layouts for module in _mixture_modules(layout)]
     if isinstance(source, AbsorbedSource):
         return _modules(source.key_value)
     if isinstance(source, ProjectionSource):
         return list(source.parts)
     if isinstance(source, VectorSource):
         return [source.name]
-    return [source.module] if source.module else []
+    if source.module is None:
+        return []
+    # Only a module with a `weight` is the norm's alone.
+    return [source.module if source.leaf == "weight" else f"{source.module}.{source.leaf}"]
 
 
 def _leaves(value: Any) -> Iterator[Any]:

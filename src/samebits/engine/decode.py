@@ -6,7 +6,6 @@ which can be a CUDA graph, so that steps share the graphs of the model's passes,
 """
 
 from collections.abc import Callable, Sequence
-from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -143,8 +142,11 @@ class DecodeStep:
             decoder.accept(batch, (paths >= 0).sum(1, dtype=torch.int32), warmup)
         if shape.form.tree:
             cache = self._decoder.cache
-            for table, store in product(cache.placement.tables(rows.page_table), cache.stores):
-                drafts.move(store, table, batch.seq_lens, paths)
+            for table, stores in zip(
+                cache.placement.tables(rows.page_table), cache.group_stores, strict=True
+            ):
+                for store in stores:
+                    drafts.move(store, table, batch.seq_lens, paths)
 
     def _drafted(self, rows: Rows, form: DraftShape) -> tuple[Drafts, Batch]:
         """Views of a step's drafts, and the batch in which the model checks them."""

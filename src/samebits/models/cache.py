@@ -1,5 +1,6 @@
 """A model's pages of keys and values, and which of its layers share a page table."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from samebits.models.reach import Reach
 from samebits.models.spec import CacheSpec, Spec
 from samebits.models.states import state_bytes
 from samebits.operands import BYTES, FP8
+from samebits.ops.launch import cdiv
 
 PAGE_SIZE = 32
 KV_DTYPES = {"fp8": FP8, "int8": torch.int8}
@@ -21,6 +23,7 @@ class LayerGroup(NamedTuple):
 
     reach: Reach
     layers: tuple[int, ...]
+    planes: int  # of a page, which is the same in all groups
 
 
 class StoreSpec(NamedTuple):
@@ -64,79 +67,118 @@ def _kept(cache: CacheSpec, context: int) -> Reach:
     return reach if (reach.keys or context) < context else Reach()
 
 
-def layer_groups(spec: Spec) -> list[LayerGroup]:
-    """The fewest groups whose pages can have one size, so that any page can serve any group.
+def _caches(spec: Spec) -> dict[int, CacheSpec]:
+    """Those of the layers that keep keys and values of their own, by index."""
+    every = {index: mixer.cache for index, (mixer, _) in enumerate(spec.layers)}
+    return {index: cache for index, cache in every.items() if cache.heads and cache.owner is None}
 
-    A reach's last group may have fewer layers than the others, and leave part of its pages unused.
+
+def _sides(cache: CacheSpec) -> int:
+    """A latent cache's values are the first columns of its keys."""
+    return 1 if cache.values_in_keys else 2
+
+
+class _Plane(NamedTuple):
+    """What a page has for each position, in one of its planes.
+
+    A plane holds the keys, or the values, of one of the widest layers, or of several narrower ones.
     """
-    by_reach: dict[Reach, list[int]] = {}
-    for index, cache in _caches(spec).items():
-        by_reach.setdefault(_kept(cache, spec.context), []).append(index)
-    counts = [len(layers) for layers in by_reach.values()]
-    size = next(
-        size
-        for size in range(min(counts), 0, -1)
-        if all(-count % size <= MOST_UNUSED * count for count in counts)
-    )
+
+    columns: int
+    heads: int  # the most that fit, which is how many scales it has
+
+    @classmethod
+    def of(cls, spec: Spec) -> "_Plane":
+        caches = _caches(spec).values()
+        widest, unit = max(c.heads * c.width for c in caches), math.lcm(*(c.width for c in caches))
+        columns = widest + -widest % unit
+        return cls(columns, columns // min(c.width for c in caches))
+
+    def layers(self, cache: CacheSpec) -> int:
+        return self.columns // (cache.heads * cache.width)
+
+
+def layer_groups(spec: Spec) -> list[LayerGroup]:
+    """Few groups whose pages have one size, so that any page can serve any group.
+
+    Layers of one reach and shape are dealt into groups, the last of which may leave part of its pages unused.
+    """
+    kinds: dict[tuple[Reach, int, int], list[int]] = {}
+    caches, plane = _caches(spec), _Plane.of(spec)
+    for index, cache in caches.items():
+        kinds.setdefault((_kept(cache, spec.context), cache.heads, cache.width), []).append(index)
+    sharing = {kind: plane.layers(caches[layers[0]]) for kind, layers in kinds.items()}
+    counts = [cdiv(len(layers), sharing[kind]) for kind, layers in kinds.items()]
+    depth = next(n for n in range(min(counts), 0, -1) if all(-c % n <= MOST_UNUSED * c for c in counts))
     return [
-        LayerGroup(reach, tuple(layers[first : first + size]))
-        for reach, layers in by_reach.items()
-        for first in range(0, len(layers), size)
+        LayerGroup(
+            kind[0], tuple(layers[first : first + depth * sharing[kind]]), depth * _sides(caches[layers[0]])
+        )
+        for kind, layers in kinds.items()
+        for first in range(0, len(layers), depth * sharing[kind])
     ]
 
 
-def _caches(spec: Spec) -> dict[int, CacheSpec]:
-    """Those of the layers that keep keys and values, by index."""
-    return {index: mixer.cache for index, (mixer, _) in enumerate(spec.layers) if mixer.cache.heads}
+def _position_bytes(columns: int, heads: int, dtype: torch.dtype) -> int:
+    return columns * dtype.itemsize + 4 * heads * (dtype in BYTES)
 
 
-def _shape(spec: Spec) -> CacheSpec:
-    """All of a model's layers cache heads of one shape."""
-    (shape,) = {cache._replace(window=None, chunk=None) for cache in _caches(spec).values()}
-    return shape
-
-
-def _sides(shape: CacheSpec) -> int:
-    """A latent cache's values are the first columns of its keys."""
-    return 1 if shape.values_in_keys else 2
+def token_bytes(cache: CacheSpec, dtype: torch.dtype) -> int:
+    """What one layer reads of each position."""
+    return _sides(cache) * _position_bytes(cache.heads * cache.width, cache.heads, dtype)
 
 
 def page_bytes(spec: Spec, dtype: torch.dtype) -> int:
     """What PAGE_SIZE positions take over all layers."""
-    shape = _shape(spec)
-    head = shape.width * dtype.itemsize + 4 * (dtype in BYTES)
-    return len(_caches(spec)) * _sides(shape) * shape.heads * PAGE_SIZE * head
+    return PAGE_SIZE * sum(token_bytes(cache, dtype) for cache in _caches(spec).values())
 
 
 def store_spec(spec: Spec, dtype: torch.dtype) -> StoreSpec:
-    groups, layer_bytes = layer_groups(spec), page_bytes(spec, dtype) // len(_caches(spec))
-    reaches = tuple(group.reach for group in groups)
-    return StoreSpec(reaches, len(groups[0].layers) * layer_bytes, state_bytes=state_bytes(spec))
+    groups = layer_groups(spec)
+    size = groups[0].planes * PAGE_SIZE * _position_bytes(*_Plane.of(spec), dtype)
+    return StoreSpec(tuple(group.reach for group in groups), size, state_bytes=state_bytes(spec))
 
 
 class KVCache:
-    """A model's keys and values. The nth layers of all groups share tensors, in which their pages differ."""
+    """A model's keys and values. All groups share tensors, in which their pages differ."""
 
     def __init__(self, spec: Spec, placement: Placement, dtype: torch.dtype, device: torch.device) -> None:
-        groups, shape = layer_groups(spec), _shape(spec)
+        groups, caches, plane = layer_groups(spec), _caches(spec), _Plane.of(spec)
         self.placement, self.token_bytes = placement, page_bytes(spec, dtype) // PAGE_SIZE
-        # The data is [a group's layers * sides, pages, heads, PAGE_SIZE, D]. Any scales follow, with D = 1.
-        heads = (len(groups[0].layers) * _sides(shape), placement.pages, shape.heads, PAGE_SIZE)
-        self.stores = [torch.empty(*heads, shape.width, dtype=dtype, device=device)]
+        # The data comes first, and then any scales.
+        pages = (groups[0].planes, placement.pages)
+        self.stores = [torch.empty(*pages, plane.columns * PAGE_SIZE, dtype=dtype, device=device)]
         if dtype in BYTES:
-            self.stores.append(torch.empty(*heads, 1, dtype=torch.float32, device=device))
+            self.stores.append(
+                torch.empty(*pages, plane.heads, PAGE_SIZE, 1, dtype=torch.float32, device=device)
+            )
+        # For each group, the stores with the data as [planes, pages, heads, PAGE_SIZE, D].
+        self.group_stores = [
+            [self.stores[0].unflatten(2, (-1, PAGE_SIZE, caches[group.layers[0]].width)), *self.stores[1:]]
+            for group in groups
+        ]
         # Both are indexed by layer.
         self.group_of = {layer: index for index, group in enumerate(groups) for layer in group.layers}
         self.layers = {
-            layer: self._layer(shape, rank) for group in groups for rank, layer in enumerate(group.layers)
+            layer: _layer_cache(stores, caches[layer], *divmod(rank, plane.layers(caches[layer])))
+            for group, stores in zip(groups, self.group_stores, strict=True)
+            for rank, layer in enumerate(group.layers)
         }
+        for index, (mixer, _) in enumerate(spec.layers):
+            if (owner := mixer.cache.owner) is not None:
+                self.group_of[index], self.layers[index] = self.group_of[owner], self.layers[owner]
 
-    def _layer(self, shape: CacheSpec, rank: int) -> LayerCache:
-        data, *scaled = (
-            store.unflatten(0, (-1, _sides(shape)))[rank].transpose(2, 3) for store in self.stores
-        )
-        cache = LayerCache(data[0], data[0, ..., : shape.value_width] if shape.values_in_keys else data[1])
-        if not scaled:
-            return cache
-        scales = scaled[0][..., 0]
-        return cache._replace(k_scale=scales[0], v_scale=None if shape.values_in_keys else scales[1])
+
+def _layer_cache(stores: list[torch.Tensor], shape: CacheSpec, depth: int, place: int) -> LayerCache:
+    """The layer at that `place` among those that share the planes at that `depth`."""
+    data, *scaled = (
+        store.unflatten(0, (-1, _sides(shape)))[depth]
+        .narrow(2, place * shape.heads, shape.heads)
+        .transpose(2, 3)
+        for store in stores
+    )
+    cache = LayerCache(data[0], data[0, ..., : shape.value_width] if shape.values_in_keys else data[1])
+    if not scaled:
+        return cache
+    scales = scaled[0][..., 0]
+    return cache._replace(k_scale=scales[0], v_scale=None if shape.values_in_keys else scales[1])

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import torch
 
 from samebits.models.cache import KVCache
-from samebits.models.layers.block import block, embed, head
+from samebits.models.layers.block import block, embed, head, scale_lookup
 from samebits.models.layers.context import Context, Ops
+from samebits.models.layers.gemma import per_layer_inputs
 from samebits.models.spec import Layer, LayerSpec, Projection, Spec, Weights
 from samebits.models.states import States, StateSlots
 from samebits.operands import DeltaRule
 from samebits.ops.attention.op import attention
 from samebits.ops.delta.op import delta_rule
+from samebits.ops.logit_cap import cap_logits
 
 # No kernel of a step writes a weight, a length or the page table, so all of them may load early.
 PDL = "early"
@@ -67,7 +69,8 @@ class Taps(NamedTuple):
 def activation_bytes(spec: Spec) -> int:
     """A bound on what `forward` holds at once for each token, with an FP8 copy of a projection's input."""
     sublayers = (sublayer for layer in spec.layers for sublayer in layer)
-    return 4 * spec.hidden + max(sublayer.activation_bytes(spec.hidden) for sublayer in sublayers)
+    per_layer = 10 * len(spec.layers) * spec.per_layer_width
+    return 4 * spec.hidden + per_layer + max(sublayer.activation_bytes(spec.hidden) for sublayer in sublayers)
 
 
 class Step(Context):
@@ -153,6 +156,9 @@ class Decoder:
         """
         spec, weights, step = self.spec, self.weights, Step(self, batch, len(tokens))
         hidden = embed(spec, weights.embedding, tokens)
+        if own := weights.per_layer:
+            rows = scale_lookup(spec.per_layer_width**0.5, own.table[tokens])
+            step.per_layer_inputs = per_layer_inputs(rows, hidden, own.projection, own.norm, step)
         for index in self.distinct_layers() if warmup else range(len(spec.layers)):
             if taps:
                 taps.fill(index, hidden, spec.residual_scale)
@@ -174,6 +180,9 @@ class Decoder:
             step.recur(index, (qkv, None, b, a), mixer.make_rule(self.weights.layers[index].mixer))
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        return cap_logits(self.uncapped_logits(hidden, out), self.spec.logit_cap)
+
+    def uncapped_logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         return head(hidden, self.weights.norm, self.weights.head, _OPS, out)
 
     def distinct_layers(self) -> list[int]:
@@ -185,11 +194,13 @@ class Decoder:
             return type(p.weight), getattr(p.weight, "block", None), *described
 
         def forms(kind: LayerSpec, layer: Layer) -> Iterable[tuple[Any, ...]]:
-            routed = (layer.mlp.gate_up, layer.mlp.down) if kind.mlp.routed else ()
+            experts = kind.mlp.experts_of(layer.mlp)
+            routed = (experts.gate_up, experts.down) if experts else ()
             return map(form, (*layer.projections, *routed))
 
         kinds = {
             (kind, *forms(kind, layer)): index
             for index, (kind, layer) in enumerate(zip(self.spec.layers, self.weights.layers, strict=True))
         }
-        return sorted(kinds.values())
+        owners = {self.spec.layers[index].mixer.cache.owner for index in kinds.values()}
+        return sorted({*kinds.values(), *(owner for owner in owners if owner is not None)})

@@ -5,7 +5,7 @@ A layer is a mixer, which lets tokens see each other, and then an MLP. Each kind
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
@@ -15,6 +15,7 @@ from samebits.operands import Norm, Rope, Scale
 
 if TYPE_CHECKING:
     from samebits.models.layers.context import Context
+    from samebits.models.layers.mixture import MixtureSpec, MixtureWeights
 
 
 class CacheSpec(NamedTuple):
@@ -26,6 +27,7 @@ class CacheSpec(NamedTuple):
     values_in_keys: bool = False  # a value is the first columns of its key, and is not stored again
     window: int | None = None
     chunk: int | None = None  # a query sees only the keys in its own block of this many positions
+    owner: int | None = None  # the earlier layer whose keys and values it reads, if it keeps none of its own
 
 
 class RopeSpec(NamedTuple):
@@ -70,7 +72,12 @@ class MixerSpec(SublayerSpec, Protocol):
 
 
 class FeedForwardSpec(SublayerSpec, Protocol):
-    routed: ClassVar[bool]  # it is a mixture of experts
+    @property
+    def mixture(self) -> "MixtureSpec | None":
+        """The mixture of experts that it is, or has."""
+
+    def experts_of(self, weights: Any) -> "MixtureWeights | None":
+        """That mixture's share of its weights."""
 
 
 class LayerSpec(NamedTuple):
@@ -92,12 +99,19 @@ class Spec:
     embedding_scale: float = 1.0  # on the decoder's input, whether it was looked up or given as embeddings
     residual_scale: float = 1.0  # the model's own hidden states are the residual stream times this
     logit_scale: float = 1.0  # `Weights.norm` includes it
+    logit_cap: float | None = None
+    per_layer_width: int = 0  # of the embedding that a token has for each layer
     tied: bool = False  # the embedding is also the output head
 
     @property
     def routed(self) -> bool:
         """Whether any layer has a mixture of experts."""
-        return any(layer.mlp.routed for layer in self.layers)
+        return any(layer.mlp.mixture for layer in self.layers)
+
+    @property
+    def per_layer_eps(self) -> float:
+        """Of the norm in the per-layer embeddings. It stands for dividing its input by sqrt(hidden)."""
+        return self.norm_eps * self.hidden
 
     @property
     def recurrent(self) -> dict[int, Heads]:
@@ -130,11 +144,19 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
+class PerLayerEmbedding:
+    table: torch.Tensor  # [vocabulary, layers x width]
+    projection: Projection  # from the usual embedding to as many columns
+    norm: Norm
+
+
+@dataclass(frozen=True, eq=False)
 class Weights:
     embedding: torch.Tensor | PackedWeight
     layers: tuple[Layer, ...]
     norm: Norm
     head: Projection
+    per_layer: PerLayerEmbedding | None = None
 
     @property
     def step_bytes(self) -> int:

@@ -16,6 +16,7 @@ from samebits.models.cache import KVCache, Placement
 from samebits.models.decoder import Batch, Decoder
 from samebits.models.spec import Spec, Weights
 from samebits.models.states import StateSlots
+from samebits.ops.logit_cap import cap_logits
 from samebits.ops.rescore import rescore
 
 # From this many sequences, a runner-up costs about as much to check as it gains.
@@ -90,10 +91,10 @@ class SelfDrafter(_Decoding):
     def extend(self, rows: Rows, process: Process, warmup: bool) -> None:
         ends = self.chain.ends(rows)
         hidden = self._next_hidden(ends.field("token"), rows, warmup)
-        logits = self._decoder.logits(hidden)
+        logits = self._decoder.uncapped_logits(hidden)
         if isinstance(self._head, torch.Tensor | PackedWeight):
             rescore(logits, hidden, self._decoder.weights.norm, self._head, self._shortlists)
-        self.chain.extend(rows, process(ends, logits))
+        self.chain.extend(rows, process(ends, cap_logits(logits, self._decoder.spec.logit_cap)))
 
 
 class DraftModel(_Decoding):

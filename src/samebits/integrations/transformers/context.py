@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,14 @@ from samebits.ops.gradients.attention import PackedAttention
 from samebits.ops.gradients.heads import ProjectHeads
 from samebits.ops.gradients.linear import differentiable_linear
 from samebits.ops.linear.op import linear
+
+
+class _Owner(NamedTuple):
+    """What a layer that lends its cache had in it."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    recorded: bool  # whether autograd saw it
 
 
 class ForwardPass(Context):
@@ -47,6 +55,7 @@ class ForwardPass(Context):
         super().__init__()
         self.packing, self.differentiable, self.copies_weights = packing, differentiable, copies_weights
         self._mask = mask
+        self._owners: dict[int, _Owner] = {}
         self._tables: dict[RopeSpec, torch.Tensor] = {}
 
     def project(self, x: torch.Tensor, projection: Projection, **fused: Any) -> torch.Tensor:
@@ -75,13 +84,29 @@ class ForwardPass(Context):
         # A latent is stored once, so transformers' cache gets values with no columns.
         pair = (k, v[..., :0] if latent_width else v)
         keys, values = (x.unflatten(0, self.position_ids.shape).transpose(1, 2) for x in pair)
-        if self.cache is not None:
+        if (owner := self.mixer.cache.owner) is not None:
+            keys, values = self._borrow(owner, keys, values)
+        elif self.cache is not None:
             keys, values = self.cache.update(keys, values, layer)
+        if layer in self.lent:
+            self._owners[layer] = _Owner(keys, values, torch.is_grad_enabled())
         if self.packing is not None:
             return self._attend_packed(self.packing, q, k, v, scale, sinks)
         keys = self.layout.arrange(keys)
         values = keys[..., :latent_width] if latent_width else self.layout.arrange(values)
         return attention(q, keys, values, scale=scale, sinks=sinks, return_lse=False, **self.layout.options)
+
+    def _borrow(
+        self, layer: int, keys: torch.Tensor, values: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """That layer's keys and values, of which this pass's are given."""
+        owner = self._owners[layer]
+        if self.differentiable and torch.is_grad_enabled() and not owner.recorded:
+            raise ValueError(
+                "layers share their keys and values, and reentrant checkpointing would lose the gradients of "
+                "those; checkpoint with use_reentrant=False"
+            )
+        return (keys, values) if self.cache is None else (owner.keys, owner.values)
 
     def recur(self, layer: int, inputs: Sequence[torch.Tensor], rule: DeltaRule) -> torch.Tensor:
         qkv, gate, b, a = inputs

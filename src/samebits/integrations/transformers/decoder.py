@@ -17,7 +17,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from samebits.checkpoint.names import NormSource, RecordSource
-from samebits.checkpoint.wrappers import class_of, is_sharded
+from samebits.checkpoint.wrappers import class_of, is_sharded, unwrap
 from samebits.integrations.transformers import refusals
 from samebits.integrations.transformers.context import ForwardPass
 from samebits.integrations.transformers.logprobs import SCORING
@@ -27,12 +27,20 @@ from samebits.integrations.transformers.training_weights import TrainingReader
 from samebits.integrations.transformers.weights import LayerReader, WiderWeightError
 from samebits.models.layers.block import block, head, head_norm, scale_embeddings, scale_lookup
 from samebits.models.layers.context import Ops
+from samebits.models.layers.gemma import per_layer_inputs
 from samebits.models.spec import Layer, LayerSpec, Projection, Spec
+from samebits.operands import Norm
+from samebits.ops.logit_cap import cap_logits
 
 # Some versions of transformers checkpoint a layer's call, and others its `forward`, which `patch` replaces.
 _CALL_CHECKPOINTS = "__call__" in vars(GradientCheckpointingLayer)
 # While it is set, the final norm gives the head's input, and leaves its usual result in this list.
 _FOR_HEAD: ContextVar[list[torch.Tensor] | None] = ContextVar("for_head", default=None)
+# Arguments of multimodal models that only describe images, videos or sounds.
+_ABOUT_MEDIA = (
+    *("image_sizes", "vision_feature_layer", "image_grid_thw", "video_grid_thw", "input_features_mask"),
+    *("image_position_ids", "video_position_ids", "num_frames_per_video"),
+)
 
 
 class LayerPlan(NamedTuple):
@@ -96,9 +104,10 @@ def decoder_forward(
     )
     packing = _arrange(arguments, cache, embeds, differentiable)
     copies = differentiable or wrapped or decoder.training or table.dtype != embeds.dtype
-    arguments["samebits_context"] = ForwardPass(
-        packing, differentiable, copies, arguments.get("attention_mask")
-    )
+    context = ForwardPass(packing, differentiable, copies, arguments.get("attention_mask"))
+    arguments["samebits_context"] = context
+    if spec.per_layer_width:
+        context.per_layer_inputs = _per_layer_inputs(decoder, spec, tokens, embeds, arguments)
 
     # What is left to torch between the kernels must keep its types.
     device_type = embeds.device.type
@@ -110,6 +119,30 @@ def decoder_forward(
         if is_rescaled(spec):
             return _rescaled_forward(decoder, spec, arguments, samebits_for_head)
         return forward(decoder, **arguments)
+
+
+def _per_layer_inputs(
+    decoder: Any, spec: Spec, tokens: torch.Tensor | None, embeds: torch.Tensor, arguments: dict[str, Any]
+) -> torch.Tensor:
+    if (own := arguments.get("per_layer_inputs")) is None:
+        if tokens is None:
+            raise ValueError("the model has per-layer embeddings, so inputs_embeds needs per_layer_inputs")
+        own = arguments["per_layer_inputs"] = decoder.embed_tokens_per_layer(tokens.to(embeds.device))
+    projection, norm = (
+        unwrap(module).module.weight.to(embeds.dtype)
+        for module in (decoder.per_layer_model_projection, decoder.per_layer_projection_norm)
+    )
+    rounded = Projection(projection), Norm(norm, spec.per_layer_eps)
+    return per_layer_inputs(own.to(embeds.dtype), embeds.flatten(0, 1), *rounded, Ops())
+
+
+def no_per_layer_inputs(*inputs: Any) -> None:
+    """Stands in for Gemma 4's `project_per_layer_inputs`. The layers get ours through the pass's context."""
+
+
+def keep_every_token(*inputs: Any, **options: Any) -> tuple[Any, ...]:
+    """Stands in for the method by which Gemma 4 would drop tokens ahead of the layers with no cache."""
+    return inputs[:4]
 
 
 def _text_positions(position_ids: torch.Tensor) -> torch.Tensor:
@@ -160,11 +193,14 @@ def _rescaled_forward(decoder: Any, spec: Spec, arguments: dict[str, Any], for_h
 
 
 def rescaled_lm_forward(model: Any, /, *args: Any, **arguments: Any) -> Any:
-    """A causal LM that would divide its logits by `logits_scaling`, which `LLM` folds into the final norm."""
+    """A causal LM that would scale or cap its logits, which our final norm and our head do instead."""
     # The model's own config keeps its value, to be saved.
     view: Any = object.__new__(class_of(model))
     config = copy.copy(model.config)
-    config.logits_scaling = 1.0
+    text = config
+    if model.config.get_text_config() is not model.config:
+        text = config.text_config = copy.copy(config.text_config)
+    text.logits_scaling, text.final_logit_softcapping = 1.0, None
     vars(view).update(vars(model), config=config)
     return type(view).forward(view, *args, **arguments, samebits_for_head=True)
 
@@ -180,13 +216,13 @@ def multimodal_forward(
     body: Any, /, input_ids: torch.Tensor | None = None, *, labels: Any = None, **arguments: Any
 ) -> Any:
     """The body of a multimodal model runs only its text model, which makes its own masks."""
-    for name in ("pixel_values", "pixel_values_videos", "mm_encoder_outputs"):
+    for name in ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs"):
         if (value := arguments.pop(name, None)) is not None and not (isinstance(value, dict) and not value):
             raise ValueError(f"{name} is given; a patched model takes only text")
     for name in ("token_type_ids", "mm_token_type_ids"):
         if (types := arguments.pop(name, None)) is not None and types.any():
             raise ValueError(f"{name} marks an image; a patched model takes only text")
-    for name in ("image_sizes", "vision_feature_layer", "image_grid_thw", "video_grid_thw"):
+    for name in _ABOUT_MEDIA:
         arguments.pop(name, None)
     as_dict = arguments.pop("return_dict", body.config.return_dict)
     output = _output_class(type(body))
@@ -194,10 +230,10 @@ def multimodal_forward(
     return out.to_tuple() if as_dict is False else out
 
 
-def scaled_embedding_forward(module: Any, spec: Spec, input_ids: torch.Tensor) -> torch.Tensor:
+def scaled_embedding_forward(module: Any, scale: float, input_ids: torch.Tensor) -> torch.Tensor:
     """The module's own scale is a buffer, which keeps the rounding of every type that it was cast to."""
     rows = nn.Embedding.forward(module, input_ids)
-    return scale_lookup(spec, rows.to(refusals.half_type(rows)))
+    return scale_lookup(scale, rows.to(refusals.half_type(rows)))
 
 
 def rotary_forward(
@@ -207,7 +243,9 @@ def rotary_forward(
     return _text_positions(position_ids).expand(x.shape[:2])
 
 
-def layer_forward(layer: Any, plan: LayerPlan, hidden_states: torch.Tensor, **arguments: Any) -> torch.Tensor:
+def layer_forward(
+    layer: Any, plan: LayerPlan, hidden_states: torch.Tensor, *_: Any, **arguments: Any
+) -> torch.Tensor:
     if layer.training and layer.gradient_checkpointing and torch.is_grad_enabled() and not _CALL_CHECKPOINTS:
         # The pass that is repeated must not write to a cache.
         return layer._gradient_checkpointing_func(
@@ -255,11 +293,11 @@ def _head_projection(module: Any, dtype: torch.dtype) -> Projection:
 
 
 @torch.compiler.disable
-def lm_head_forward(module: Any, x: torch.Tensor) -> torch.Tensor:
+def lm_head_forward(module: Any, cap: float | None, x: torch.Tensor) -> torch.Tensor:
     """The decoder has applied the final norm, which gives the same bits as one that `linear` fuses."""
     if (scoring := SCORING.get()) is not None:
-        return scoring.run(x, module.weight.to(x.dtype))
-    return head(x, None, _head_projection(module, x.dtype), Ops())
+        return scoring.run(x, module.weight.to(x.dtype), cap)
+    return cap_logits(head(x, None, _head_projection(module, x.dtype), Ops()), cap)
 
 
 @torch.compiler.disable

@@ -30,10 +30,10 @@ class Scoring:
     entropy: bool
     exact: torch.Tensor | None = None  # the head's result, before any wrapper has cast it
 
-    def run(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    def run(self, hidden: torch.Tensor, weight: torch.Tensor, cap: float | None) -> torch.Tensor:
         """Log-probabilities and entropies, [2, rows], which leave the model in place of its logits."""
         x = hidden.flatten(0, 1).index_select(0, self.rows)
-        scores = torch.stack(head_logprobs(x, weight, self.tokens, self.temperature, self.entropy))
+        scores = torch.stack(head_logprobs(x, weight, self.tokens, self.temperature, self.entropy, cap))
         self.exact = scores.detach()
         return scores
 

@@ -33,7 +33,7 @@ class ModuleMixture(MixtureSpec):
         return weights.router_module(x)
 
     def add_experts(
-        self, weights: Any, hidden: torch.Tensor, x: torch.Tensor, routes: Routes, ops: Ops
+        self, weights: Any, hidden: torch.Tensor | None, x: torch.Tensor, routes: Routes, ops: Ops
     ) -> torch.Tensor:
         if weights.interleaved:
             weights, routes = _gates_first(weights, routes)

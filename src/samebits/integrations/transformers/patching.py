@@ -63,8 +63,7 @@ def _mark_layer(layer: nn.Module, plan: decoder.LayerPlan, family: str) -> dict[
     """The marks of the modules inside a layer."""
     marks = {}
     for _, (module, _, _) in refusals.members(layer):
-        if class_of(module).__name__.endswith("Router"):
-            assert isinstance(plan.spec.mlp, MixtureSpec)
+        if class_of(module).__name__.endswith("Router") and isinstance(plan.spec.mlp, MixtureSpec):
             record = Llama4Routes if family == "llama4_text" else Routes
             marks[module] = Mark(partial(router_forward, module, plan.spec.mlp, record), None, True)
         elif family == "llama4_text" and hasattr(module, "experts"):
@@ -84,13 +83,15 @@ def _mark(model: Any, body: Any, names: Names, plans: dict[Any, decoder.LayerPla
         marks[module] = Mark(partial(forward, module, *args), hook_fault)
 
     stream_fault = RESCALED if decoder.is_rescaled(spec) else None
-    rescales_head = spec.logit_scale != 1 and hasattr(model, "lm_head")
-    head_fault = RESCALED if rescales_head else None
+    has_head = hasattr(model, "lm_head")
+    head_fault = RESCALED if has_head and spec.logit_scale != 1 else None
     mark(body, decoder.decoder_forward, model, spec, hook_fault=head_fault)
     mark(body.rotary_emb, decoder.rotary_forward, hook_fault=FUSED)
     mark(body.norm, decoder.final_norm_forward, spec, names.final_norm(), hook_fault=stream_fault)
     if spec.lookup_scale != 1:
-        mark(body.embed_tokens, decoder.scaled_embedding_forward, spec)
+        mark(body.embed_tokens, decoder.scaled_embedding_forward, spec.lookup_scale)
+    if spec.per_layer_width:
+        mark(body.embed_tokens_per_layer, decoder.scaled_embedding_forward, spec.per_layer_width**0.5)
     if names.prefix:
         mark(model.base_model, decoder.multimodal_forward)
     for layer, plan in plans.items():
@@ -98,10 +99,10 @@ def _mark(model: Any, body: Any, names: Names, plans: dict[Any, decoder.LayerPla
         mark(layer, decoder.layer_forward, plan, hook_fault=stream_fault)
     for name, child in model.named_children():
         if name == "lm_head":
-            mark(child, decoder.lm_head_forward, hook_fault=head_fault)
+            mark(child, decoder.lm_head_forward, spec.logit_cap, hook_fault=head_fault)
         elif isinstance(unwrap(child).module, nn.Linear):
             mark(child, decoder.classifier_forward)
-    if rescales_head:
+    if has_head and (spec.logit_scale != 1 or spec.logit_cap):
         mark(model, decoder.rescaled_lm_forward)
         rescaled: Any = marks[model].forward
         # `generate` chooses the arguments that it passes by this signature.
@@ -132,7 +133,7 @@ def patch(model: Model) -> Model:
 
 def _patch(model: Any) -> None:
     shared, family = model.config, model.config.model_type
-    need_option("model_type", family, [*FAMILIES, "gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"])
+    need_option("model_type", family, [*FAMILIES, "gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"])
     names = read_names(shared.to_dict() | {"architectures": None})
     members = list(refusals.members(model))
     for name, found in members:
@@ -182,6 +183,9 @@ def _patch(model: Any) -> None:
     # The embeddings are scaled before transformers' code sees them.
     if hasattr(body, "embedding_multiplier"):
         body.embedding_multiplier = 1
+    if hasattr(body, "project_per_layer_inputs"):
+        body.project_per_layer_inputs = decoder.no_per_layer_inputs
+        body._maybe_slice_kv_shared_inputs = decoder.keep_every_token
     # Reading a layer's weights moves them into their storages.
     dtype = body.embed_tokens.weight.dtype
     if dtype in HALVES and not any(found.wrappers or is_sharded(found.module) for _, found in members):

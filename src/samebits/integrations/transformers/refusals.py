@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from transformers import cache_utils
 from transformers.cache_utils import (
     DynamicCache,
     DynamicLayer,
@@ -20,10 +21,16 @@ from samebits.ops.launch import target_of
 # transformers leaves hooks of its own on attention modules, for `output_attentions`, which is refused.
 _RECORDERS = "transformers.utils.output_capturing"
 # The modules of a multimodal model that text never reaches.
-UNUSED = ("vision_tower", "multi_modal_projector", "visual")
+UNUSED = ("vision_tower", "multi_modal_projector", "visual", "audio_tower", "embed_vision", "embed_audio")
 # The attributes by which transformers' own modules drop or jitter their inputs in training.
 NOISE_OPTIONS = ("attention_dropout", "jitter_noise")
-_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer)
+# Later versions of transformers give a layer that reads another's cache a `DummyLayer`.
+_LAYERS = (
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+    getattr(cache_utils, "DummyLayer", None),
+)
 
 
 def is_used(path: str) -> bool:
@@ -166,6 +173,8 @@ def check_options(config: Any, arguments: dict[str, Any]) -> None:
     """The decoder's keywords, other than its cache."""
     if arguments.get("output_attentions", config.output_attentions):
         raise ValueError("output_attentions is set; attention weights are never stored, so it must be False")
+    if getattr(config, "enable_moe_block", False) and arguments.get("output_router_logits"):
+        raise ValueError("output_router_logits is set, which is not implemented for Gemma 4")
     if False in (arguments.get("is_causal"), getattr(config, "is_causal", True)):
         raise ValueError("is_causal is False; only causal attention is implemented")
     mask = arguments.get("attention_mask")

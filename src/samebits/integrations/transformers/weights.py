@@ -96,7 +96,7 @@ class LayerReader:
         if source.module is None:
             weight = next(self.layer.parameters()).new_ones(source.width, dtype=self.dtype)
         else:
-            weight = self._rounded(self._module(path_of(source.module))._parameters["weight"])
+            weight = self._rounded(self._module(path_of(source.module))._parameters[source.leaf])
         return source.as_norm(weight, self.norm_eps)
 
     def _projection(self, source: ProjectionSource) -> Projection:
@@ -116,12 +116,14 @@ class LayerReader:
         layout = source.layouts[0]
         assert isinstance(layout.gate_up, FusedSource)
         gate_up, down = self._experts(source)
+        whole = self._whole_router(layout.router)
+        module = self._router(layout.router)
         return ModuleWeights(
-            Projection(self._tensor(f"{next(iter(layout.router.parts))}.weight")),
+            whole or Projection(self._rounded(self._tensor(f"{next(iter(layout.router.parts))}.weight"))),
             gate_up,
             down,
             source.spec.shared,
-            router_module=self._router(layout.router),
+            router_module=functools.partial(module, router=whole) if whole else module,
             interleaved=layout.gate_up.interleaved,
         )
 
@@ -129,8 +131,7 @@ class LayerReader:
         path = path_of(next(iter(source.parts)))
         parent = self._module(path[:-1])
         # Llama4's router is called through its parent: see `call_router`.
-        module = parent if "forward" in vars(parent) else self._module(path)
-        return functools.partial(module, router=router) if (router := self._whole_router(source)) else module
+        return parent if "forward" in vars(parent) else self._module(path)
 
     def _whole_router(self, source: ProjectionSource) -> Projection | None:
         """None if the router's module has all of it."""

@@ -24,7 +24,10 @@ from samebits.operands import Norm, Rope
 class ModuleMlpSpec:
     """An MLP or a mixture whose weights are a module of vLLM's, which runs it."""
 
-    routed: ClassVar[bool] = False
+    mixture: ClassVar[None] = None
+
+    def experts_of(self, weights: Any) -> None:
+        return None
 
     def forward(
         self, weights: Any, hidden: torch.Tensor, norm: Norm | None, context: Context, layer: int
@@ -77,7 +80,7 @@ class LayerContext(Context):
         attention = layer.self_attn.attn
         # Under tensor parallelism, a GPU has only its share of the heads.
         mixer = replace(spec.mixer, heads=attention.num_heads, kv_heads=attention.num_kv_heads)
-        ours = routes if spec.mlp.routed else _is_one_linear(getattr(mlp_of(layer), "gate_up_proj", None))
+        ours = routes if spec.mlp.mixture else _is_one_linear(getattr(mlp_of(layer), "gate_up_proj", None))
         mlp: FeedForwardSpec = spec.mlp if ours else ModuleMlpSpec()
         self.spec = LayerSpec(mixer, mlp)
 

@@ -130,7 +130,7 @@ def fuse(model: Any, vllm_config: Any) -> int:
 
     # vLLM finds a mixture by counting the calls in a step, so either it runs them all or we do. It is also
     # vLLM's router that records the experts for `enable_return_routed_experts`.
-    mixtures = [mlp_of(layer) for index, layer in layers.items() if spec.layers[index].mlp.routed]
+    mixtures = [mlp_of(layer) for index, layer in layers.items() if spec.layers[index].mlp.mixture]
     routes = all(map(is_plain_mixture, mixtures)) and not vllm_config.aux_output_config.enabled
     rope = spec.layers[0].mixer.rope
     assert isinstance(rope, RopeSpec)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from samebits.delta_args import DeltaArgs
 from samebits.kernels import pdl
-from samebits.kernels.delta.gates import write_output
+from samebits.kernels.delta.output import write_output
 from samebits.kernels.delta.records import prefetch_history, prefetch_weights, write_history, write_records
 from samebits.kernels.delta.scan import load_state, scan, store_state
 from samebits.kernels.delta.sequences import is_slot, locate, snapshot_of, tile_owner

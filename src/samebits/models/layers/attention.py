@@ -8,7 +8,7 @@ import torch
 from samebits.models.layers.context import Context
 from samebits.models.spec import CacheSpec, Projection, RopeSpec
 from samebits.operands import Norm, Rope, Temperature
-from samebits.ops.delta.gate import sigmoid_gate
+from samebits.ops.gate import sigmoid_gate
 
 
 class TemperatureSpec(NamedTuple):
@@ -32,6 +32,7 @@ class AttentionWeights:
     k_norm: Norm | None = None
     sinks: torch.Tensor | None = None
     out_norm: Norm | None = None
+    v_norm: Norm | None = None
 
     @property
     def projections(self) -> tuple[Projection, ...]:
@@ -54,6 +55,10 @@ class AttentionSpec:
     sinks: bool = False
     temperature: TemperatureSpec | None = None
     gated: bool = False  # each query head is followed by a gate, whose sigmoid weighs that head's output
+    value_norms: bool = False  # RMSNorm of each value head, with weights of 1
+    values_from_keys: bool = False  # the projection has no value rows, and its key rows serve as both
+    owner: int | None = None  # the earlier layer whose keys and values it reads, in place of projecting any
+    lends: bool = False  # it is such an owner
     state: ClassVar[None] = None
 
     @property
@@ -62,8 +67,15 @@ class AttentionSpec:
         return (1 + self.gated) * self.heads * self.head_dim
 
     @property
+    def kv_parts(self) -> int:
+        """How many of the keys and the values the projection has."""
+        return 0 if self.owner is not None else 2 - self.values_from_keys
+
+    @property
     def cache(self) -> CacheSpec:
-        return CacheSpec(self.kv_heads, self.head_dim, self.head_dim, False, self.window, self.chunk)
+        return CacheSpec(
+            self.kv_heads, self.head_dim, self.head_dim, False, self.window, self.chunk, self.owner
+        )
 
     @property
     def needs_positions(self) -> bool:
@@ -73,7 +85,7 @@ class AttentionSpec:
         assert self.rope is not None
         if self.joint_norms:
             return Rope(table, self.rope.style)
-        return Rope(table, self.rope.style, weights.q_norm, weights.k_norm)
+        return Rope(table, self.rope.style, weights.q_norm, None if self.lends else weights.k_norm)
 
     def activation_bytes(self, hidden: int) -> int:
         return 2 * ((3 + 2 * self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim
@@ -83,8 +95,9 @@ class AttentionSpec:
     ) -> torch.Tensor:
         temperature = self.temperature and self.temperature.operand(context, self.heads * self.head_dim)
         qkv = context.project(hidden, weights.qkv, norm=norm, temperature=temperature)
-        counts = [self.query_columns // self.head_dim, self.kv_heads, self.kv_heads]
-        q, k, v = qkv.view(-1, sum(counts), self.head_dim).split_with_sizes(counts, 1)
+        counts = [self.query_columns // self.head_dim] + [self.kv_heads] * self.kv_parts
+        q, *projected = qkv.view(-1, sum(counts), self.head_dim).split_with_sizes(counts, 1)
+        k, v = self._keys_and_values(weights, projected, context, layer)
         if self.gated:
             q, gate = q.unflatten(1, (self.heads, 2)).unbind(2)
         if self.joint_norms:
@@ -95,3 +108,17 @@ class AttentionSpec:
         if self.gated:
             attended = sigmoid_gate(attended, gate, context.pdl)
         return context.add_output(hidden, attended.flatten(1), weights.out, weights.out_norm)
+
+    def _keys_and_values(
+        self, weights: AttentionWeights, projected: list[torch.Tensor], context: Context, layer: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A layer with an owner appends that one's again, with the same bits, as it rotates its queries."""
+        if self.owner is not None:
+            return context.lent[self.owner]
+        k, v = projected[0], projected[-1]
+        if weights.v_norm:
+            v = context.normalize(v, weights.v_norm)
+        if self.lends:
+            k = context.normalize(k, weights.k_norm) if weights.k_norm else k
+            context.lent[layer] = k, v
+        return k, v

@@ -15,7 +15,7 @@ def embed(spec: Spec, embedding: torch.Tensor | PackedWeight, tokens: torch.Tens
     """The residual stream [T, hidden] that tokens [T] start with."""
     # On a GPU, `index_select` would take a few tokens one after another.
     rows = unpack(embedding, tokens) if isinstance(embedding, PackedWeight) else embedding[tokens]
-    return scale_embeddings(spec, scale_lookup(spec, rows))
+    return scale_embeddings(spec, scale_lookup(spec.lookup_scale, rows))
 
 
 @functools.cache
@@ -23,9 +23,9 @@ def _rounded(value: float, dtype: torch.dtype) -> float:
     return torch.tensor(value, dtype=dtype, device="cpu").item()
 
 
-def scale_lookup(spec: Spec, rows: torch.Tensor) -> torch.Tensor:
+def scale_lookup(scale: float, rows: torch.Tensor) -> torch.Tensor:
     """The tokens' embeddings, from their 16-bit rows of the embedding matrix."""
-    return rows if spec.lookup_scale == 1 else rows * _rounded(spec.lookup_scale, rows.dtype)
+    return rows if scale == 1 else rows * _rounded(scale, rows.dtype)
 
 
 def scale_embeddings(spec: Spec, embeddings: torch.Tensor) -> torch.Tensor:

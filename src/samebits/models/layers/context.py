@@ -63,6 +63,14 @@ class Context(Ops, ABC):
     # Each token's position, [T]. It must be set if any layer's mixer `needs_positions`.
     positions: torch.Tensor | None = None
 
+    # Each token's embedding for each layer, [T, layers, width]. It must be set if the model has those.
+    per_layer_inputs: torch.Tensor | None = None
+
+    @functools.cached_property
+    def lent(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+        """The keys, before RoPE, and the values of each layer whose cache later ones read."""
+        return {}
+
     @functools.cached_property
     def previous_positions(self) -> torch.Tensor:
         """Each token's position less 1. Padding, which has no position, counts as a first token."""

@@ -1,7 +1,7 @@
 """The mixture of experts."""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -9,9 +9,9 @@ from samebits.models.layers.context import Context, Ops
 from samebits.models.layers.mlp import MlpWeights, add_mlp
 from samebits.models.spec import Projection
 from samebits.operands import Norm
-from samebits.ops.delta.gate import sigmoid_gate
 from samebits.ops.experts.op import experts
 from samebits.ops.experts.routing import route
+from samebits.ops.gate import sigmoid_gate
 
 
 class Routes(NamedTuple):
@@ -53,7 +53,13 @@ class MixtureSpec:
     bias: bool = False  # in the router and the experts
     choice_bias: bool = False  # added to the scores to choose experts, but not to weigh them
     shared_gate: bool = False  # the router has a further row, whose sigmoid weighs the one shared expert
-    routed: ClassVar[bool] = True
+
+    @property
+    def mixture(self) -> "MixtureSpec":
+        return self
+
+    def experts_of(self, weights: MixtureWeights) -> MixtureWeights:
+        return weights
 
     def activation_bytes(self, hidden: int) -> int:
         # Each visit to an expert has its gated row and a float32 output.
@@ -98,7 +104,7 @@ class MixtureSpec:
         return Routes(logits, *chosen)
 
     def add_experts(
-        self, weights: MixtureWeights, hidden: torch.Tensor, x: torch.Tensor, routes: Routes, ops: Ops
+        self, weights: MixtureWeights, hidden: torch.Tensor | None, x: torch.Tensor, routes: Routes, ops: Ops
     ) -> torch.Tensor:
         gate_up, down = weights.gate_up, weights.down
         assert gate_up.x_scale is None or isinstance(gate_up.x_scale, str)

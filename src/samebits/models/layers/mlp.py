@@ -26,7 +26,10 @@ class MlpSpec:
     width: int
     activation: str = "swiglu"
     bias: bool = False
-    routed: ClassVar[bool] = False
+    mixture: ClassVar[None] = None
+
+    def experts_of(self, weights: MlpWeights) -> None:
+        return None
 
     def activation_bytes(self, hidden: int) -> int:
         return 3 * self.width

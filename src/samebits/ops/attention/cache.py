@@ -23,6 +23,8 @@ INDEX = (torch.int32, torch.int64)
 MAX_HEAD_SIZE = 256
 # The one wider head: MLA's key, and the value that is its first columns.
 WIDE_LATENT = (576, 512)
+# The one other size past the limit, which keys and values must both have.
+WIDE_HEAD = 512
 MAX_LENGTH = 1 << 24
 MAX_DRAFTS = 1024
 
@@ -69,12 +71,13 @@ def _check_storage(m: AttentionArgs, new: Meta, sequences: int, latent: bool) ->
     need_tensor("k_cache", m.k_cache, dtypes, [*slots, "Hkv", new.shape[2]], new.device)
     pages = m.k_cache.shape[0] if m.v_page_table is None else "pages"
     need_tensor("v_cache", m.v_cache, [m.k_cache.dtype], [pages, *m.k_cache.shape[1:3], "Dv"], new.device)
-    wide = latent and (m.k_cache.shape[3], m.v_cache.shape[3]) == WIDE_LATENT
+    wide = (m.k_cache.shape[3], m.v_cache.shape[3]) == (WIDE_LATENT if latent else (WIDE_HEAD, WIDE_HEAD))
     for name, cache, scale in (("k", m.k_cache, m.k_scale), ("v", m.v_cache, m.v_scale)):
         if cache.shape[3] % 16 or not (0 < cache.shape[3] <= MAX_HEAD_SIZE or wide) or not cache.shape[2]:
             raise ValueError(
                 f"{name}_cache has shape {list(cache.shape)}; it must have at least one head, of a size "
-                f"that is a multiple of 16 up to {MAX_HEAD_SIZE}, or 576 with v_cache = k_cache[..., :512]"
+                f"that is a multiple of 16 up to {MAX_HEAD_SIZE}, or 576 with v_cache = k_cache[..., :512], "
+                f"or {WIDE_HEAD} in two separate caches"
             )
         if scale is not None and cache.dtype not in BYTES:
             raise TypeError(f"{name}_scale is given for a {cache.dtype} cache; it needs e4m3 or int8")

@@ -78,7 +78,7 @@ def _config(
         chunk=chunk and min(chunk, MAX_LENGTH),
         parts=2 // p.itemsize,
         paired=dense and not any(n % 2 for cache in caches for n in (*cache.strides[:3], cache.misalignment)),
-        reads_once=p.wide,
+        reads_once=p.reads_once,
         k_step=m.k_cache.strides[1],
         v_step=m.v_cache.strides[1],
         run=1 if step.scope == "token" or m.beam_indices is not None else run,

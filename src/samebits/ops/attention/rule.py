@@ -41,15 +41,20 @@ class AttentionProblem(NamedTuple):
 
     @property
     def wide(self) -> bool:
-        """Whether this is MLA's head, which is read once as key and value."""
+        """Whether this is MLA's head, or one of 512 columns."""
         return self.d > MAX_HEAD_SIZE
+
+    @property
+    def reads_once(self) -> bool:
+        """Whether this is MLA's head, which is read once as key and value."""
+        return self.wide and self.d > self.dv
 
     @property
     def tile_bytes(self) -> int:
         return (
             TILE.value
             * self.itemsize
-            * (self.d if self.wide else next_power_of_2(self.d) + next_power_of_2(self.dv))
+            * (self.d if self.reads_once else next_power_of_2(self.d) + next_power_of_2(self.dv))
         )
 
 
@@ -102,6 +107,9 @@ def _stages(p: AttentionProblem, height: int, target: Target) -> int:
     spare = 4096 + 2 * height * next_power_of_2(p.d) + 2 * p.tile_bytes * widened
     fitting = (target.shared_bytes - spare) // p.tile_bytes
     buffers = min(max(3 * 32768 // p.tile_bytes, 2), 3 if height >= 64 else 5, max(fitting, height == 8))
+    if p.wide and not p.reads_once and target.shared_bytes < p.tile_bytes * 3 // 2:
+        # There is no room for a buffer beside the queries and the states.
+        return 1
     # A tile that goes through registers frees its buffer a stage sooner.
     return max(buffers + (height == 8 or p.wide or (p.itemsize == 1 and height < 64)), 1)
 
@@ -166,6 +174,11 @@ def _by_lane(p: AttentionProblem, step: Pass, resumes: bool) -> Pass:
 
 def choose(p: AttentionProblem, target: Target) -> list[Pass]:
     """The passes in order. If the last one has splits, a merge follows."""
+    if p.tile_bytes > target.shared_bytes:
+        raise ValueError(
+            f"a tile of 16-bit heads of {p.d} does not fit this GPU's {target.shared_bytes >> 10} KiB of "
+            'shared memory; use an 8-bit cache, as with kv_dtype="fp8"'
+        )
     affordable = scratch_bytes(p) <= MAX_SHARING_BYTES
     if p.drafts and not affordable:
         return [_shape(p, "token", p.tokens, p.group, p.reach, True, target)]

@@ -1,1 +1,1 @@
-"""`delta_rule`, and the gate that follows gated attention."""
+"""`delta_rule`: its checks, its schedule and its launches."""

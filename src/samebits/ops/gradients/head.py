@@ -12,6 +12,7 @@ from samebits.ops.autograd import backward_pass
 from samebits.ops.gradients.elementwise import logits_gradient
 from samebits.ops.gradients.logprobs import inverse_temperatures, row_terms
 from samebits.ops.linear.op import linear
+from samebits.ops.logit_cap import cap_logits
 from samebits.ops.sample import logprobs
 
 CHUNK_LOGITS = 1 << 27
@@ -32,19 +33,25 @@ def _float32_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 class _Head(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, tokens: torch.Tensor, temperature: Any, entropy: bool
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        tokens: torch.Tensor,
+        temperature: Any,
+        entropy: bool,
+        cap: float | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         scales = inverse_temperatures(temperature, x)
         scores, entropies, chosen = (torch.zeros_like(scales) for _ in range(3))
         for rows in _chunks(len(x), len(weight)):
-            logits = linear(x[rows], weight, out_dtype=torch.float32)
+            logits = cap_logits(linear(x[rows], weight, out_dtype=torch.float32), cap)
             scores[rows] = logprobs(logits, tokens[rows], temperature=temperature)
             chosen[rows] = logits.gather(1, tokens[rows, None])[:, 0]
             if entropy:
                 logits = logits.mul_(scales[rows, None]).softmax(1)
                 entropies[rows] = -logits.xlogy_(logits).sum(1)
             del logits
-        ctx.entropy = entropy
+        ctx.entropy, ctx.cap = entropy, cap
         ctx.save_for_backward(x, weight, tokens, scales, chosen * scales - scores, entropies)
         return scores, entropies
 
@@ -57,19 +64,29 @@ class _Head(torch.autograd.Function):
         d_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
         for columns in _chunks(len(weight), len(x)):
             part = weight[columns]
-            d_logits = logits_gradient(_float32_product(x, part.T), tokens - columns.start, terms, x.dtype)
+            logits = cap_logits(_float32_product(x, part.T), ctx.cap)
+            d_logits = logits_gradient(logits, tokens - columns.start, terms, x.dtype)
+            if ctx.cap:
+                d_logits *= logits.div_(ctx.cap).square_().neg_().add_(1)
+            del logits
             if d_x is not None:
                 d_x += d_logits @ part
             if d_weight is not None:
                 torch.mm(d_logits.T, x, out=d_weight[columns])
-        return d_x, d_weight, None, None, None
+        return d_x, d_weight, None, None, None, None
 
 
 def head_logprobs(
-    x: torch.Tensor, weight: torch.Tensor, tokens: torch.Tensor, temperature: float | None, entropy: bool
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    tokens: torch.Tensor,
+    temperature: float | None,
+    entropy: bool,
+    cap: float | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The float32 log-probabilities of int64 tokens [T] under the logits of x [T, K] and a weight [V, K].
 
-    The second result has each distribution's entropy if that is asked for, and otherwise zeros.
+    The second result has each distribution's entropy if that is asked for, and otherwise zeros. `cap` is
+    that of `cap_logits`.
     """
-    return _Head.apply(x, weight, tokens, temperature, entropy)
+    return _Head.apply(x, weight, tokens, temperature, entropy, cap)
