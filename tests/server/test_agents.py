@@ -9,9 +9,12 @@ from unittest import mock
 import pytest
 
 import samebits as sb
+from samebits import json_schema
 from samebits.engine.runner import Runner
 from samebits.grammar import GrammarCompiler
-from samebits.server import json_text, logprobs
+from samebits.server import json_text, logprobs, tokens
+from samebits.server.clients import REPLY_SIZE
+from samebits.server.response_bodies import ResponsesBody
 from tests.support.agents import PLACE, TOOLS, USER, save_agent, tool
 from tests.support.engines import tiny_llm
 from tests.support.serving import CHAT, COMPLETIONS, NAME, PATIENCE, serving, wait_until
@@ -250,6 +253,13 @@ HUGE_CALL = {"id": "1", "function": {"name": "f", "arguments": json.dumps([[]] *
             "text.format",
             "grammar",
         ),
+        (
+            RESPONSES,
+            {"tools": [FLAT[0] | {"parameters": {"maximum": 1e999}}]},
+            "tools[0].parameters",
+            "finite",
+        ),
+        (RESPONSES, {"tools": FLAT, "tool_choice": FLAT[0] | {"x": 1e999}}, "tool_choice", "finite"),
         (RESPONSES, {"input": "0" * 600}, "input", "tokens"),
         ("/tokenize", {}, None, "either prompt or messages"),
         ("/detokenize", {"tokens": [1, 9999]}, "tokens", "token id 9999"),
@@ -278,6 +288,45 @@ def test_slow_grammars_leave_threads_for_other_requests(server):
         finally:
             released.set()
         assert {each.result().json["choices"][0]["text"] for each in waiting} == {"b"}
+
+
+@pytest.mark.parametrize(("path", "body"), [("/tokenize", {"prompt": "a"}), ("/detokenize", {"tokens": [1]})])
+def test_slow_conversions_leave_threads_and_count_as_replies(server, path, body):
+    released, respond, exchanges = threading.Event(), tokens._response, server.app.state.clients.exchanges
+
+    def slow(answer):
+        assert released.wait(PATIENCE)
+        return respond(answer)
+
+    with mock.patch.object(tokens, "_response", slow), ThreadPoolExecutor(45) as pool:
+        try:
+            waiting = [pool.submit(server.call, path, body) for _ in range(45)]
+            wait_until(lambda: len(exchanges) == 45)
+            scopes = [exchange._scope for exchange in list(exchanges)]
+            assert server.call(COMPLETIONS, {"prompt": "a", "n": 8, "max_tokens": 1}).status == 200
+        finally:
+            released.set()
+        assert {each.result().status for each in waiting} == {200}
+    assert all(scope[REPLY_SIZE] > 0 for scope in scopes)
+
+
+def test_a_large_schema_is_checked_off_the_event_loop(server):
+    threads, check = [], json_schema._check_size
+
+    def noted(*arguments):
+        threads.append(threading.current_thread().name)
+        check(*arguments)
+
+    with mock.patch.object(json_schema, "_check_size", noted):
+        got = server.call(CHAT, {"messages": [USER], "json_schema": {"enum": [0] * 200_000}})
+    assert got.status == 400 and threads == ["AnyIO worker thread"]
+
+
+def test_leading_instructions_make_one_system_message():
+    items = [{"role": role, "content": role[0]} for role in ("system", "developer", "user", "developer")]
+    body = ResponsesBody.parse(json.dumps({"instructions": "i", "input": items}).encode())
+    got = [(message["role"], message["content"]) for message in body.conversation()]
+    assert got == [("system", "i\n\ns\n\nd"), ("user", "u"), ("system", "d")]
 
 
 def test_a_chats_log_probabilities_are_built_a_slice_at_a_time(server):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -13,7 +14,7 @@ from samebits import LLM
 from samebits.server.answers import Answer, ChatAnswer, CompletionAnswer, Json, Served
 from samebits.server.bodies import CompletionBody
 from samebits.server.chats import ChatBody
-from samebits.server.clients import Clients
+from samebits.server.clients import REPLY_SIZE, Clients
 from samebits.server.errors import ApiError, handle_errors
 from samebits.server.hosts import HostCheck, host_patterns
 from samebits.server.limits import Limits
@@ -30,6 +31,8 @@ from samebits.server.tokens import DetokenizeBody, TokenizeBody
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 HEALTH = "/health"
+# /tokenize and /detokenize take no place in the queue, so this keeps them from taking every thread.
+MAX_CONVERTING = 2
 
 
 class _Routes:
@@ -37,7 +40,7 @@ class _Routes:
         self._llm, self._served, self._tenants = llm, Served(name, llm, Speller(llm)), tenants
         self._reader, self._orders = BodyReader(limits), Orders(llm, limits)
         self._queue, self.metrics = Queue(llm, limits.max_queue), Metrics(llm)
-        self._encoding = asyncio.Lock()
+        self._encoding, self._converting = asyncio.Lock(), asyncio.Semaphore(MAX_CONVERTING)
         self._created = int(time.time())
 
     def _card(self) -> Json:
@@ -76,25 +79,31 @@ class _Routes:
 
     async def complete(self, request: Request) -> Response:
         body = await self._parse(request, CompletionBody)
-        return self._reply(request, self._orders.for_completion(body), CompletionAnswer(self._served, body))
+        return await self._reply(request, self._orders.for_completion, CompletionAnswer(self._served, body))
 
     async def chat(self, request: Request) -> Response:
         body = await self._parse(request, ChatBody)
-        return self._reply(request, self._orders.for_chat(body), ChatAnswer(self._served, body))
+        return await self._reply(request, self._orders.for_chat, ChatAnswer(self._served, body))
 
     async def respond(self, request: Request) -> Response:
         body = await self._parse(request, ResponsesBody)
-        return self._reply(request, self._orders.for_chat(body), ResponsesAnswer(self._served, body))
+        return await self._reply(request, self._orders.for_chat, ResponsesAnswer(self._served, body))
 
     async def tokenize(self, request: Request) -> Response:
-        body = await self._parse(request, TokenizeBody)
-        return await run_in_threadpool(body.answer, self._served, self._orders)
+        return await self._convert(request, await self._parse(request, TokenizeBody))
 
     async def detokenize(self, request: Request) -> Response:
-        body = await self._parse(request, DetokenizeBody)
-        return await run_in_threadpool(body.answer, self._served, self._orders)
+        return await self._convert(request, await self._parse(request, DetokenizeBody))
 
-    def _reply(self, request: Request, work: Work, answer: Answer) -> Reply:
+    async def _convert(self, request: Request, body: TokenizeBody | DetokenizeBody) -> Response:
+        async with self._converting:
+            response = await run_in_threadpool(body.answer, self._served, self._orders)
+        request.scope[REPLY_SIZE] = self._orders.size_of_text(len(response.body))
+        return response
+
+    async def _reply(self, request: Request, plan: Callable[[Any], Work], answer: Answer) -> Reply:
+        # A large schema takes long to check.
+        work = await self._reader.run_check(answer.body.size, lambda: plan(answer.body))
         run = self._queue.run(work, self._tenants.cache_scope(request, answer.body), answer.body.stream)
         return Reply(run, answer, self.metrics, self._encoding)
 

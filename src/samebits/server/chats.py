@@ -1,10 +1,11 @@
 """The body of a chat, and what it shares with that of the Responses API."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from samebits.sampling_params import SamplingParams
 from samebits.server.bodies import MAX_ITEMS, Body, Neutral, Strict, TopCount
@@ -16,6 +17,15 @@ MAX_MESSAGES, MAX_PARTS = 8192, 1024
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Json = dict[str, Any]
+
+
+def _need_finite(value: Any) -> Any:
+    """The parser lets NaN and 1e999 through, which neither a prompt nor a response could hold as JSON."""
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        raise ValueError("it has a number that is not finite") from None
+    return value
 
 
 class TextPart(Strict):
@@ -98,7 +108,7 @@ class Message(Strict):
 class Function(Strict):
     name: str = Field(pattern=f"^{NAME.pattern}$")
     description: str | None = None
-    parameters: Json | None = None
+    parameters: Annotated[Json | None, AfterValidator(_need_finite)] = None
     strict: bool = False
 
     def as_tool(self) -> Json:
@@ -123,7 +133,7 @@ class TemplateOptions(Strict):
 class ConversationBody(Body):
     FIELD: ClassVar[str]  # the one that holds the conversation
 
-    tool_choice: Any = "auto"
+    tool_choice: Annotated[Any, AfterValidator(_need_finite)] = "auto"
     parallel_tool_calls: bool = True
     top_logprobs: TopCount = 0
     chat_template_kwargs: TemplateOptions = TemplateOptions()

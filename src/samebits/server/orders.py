@@ -62,6 +62,10 @@ class Orders:
             except TemplateError as error:
                 raise ValueError(f"the chat template refuses them: {error}") from error
 
+    def size_of_text(self, characters: int) -> float:
+        """As `Order.size`, for a reply that has been written."""
+        return min(characters / ECHO_CHARACTERS / self._limits.max_reply_tokens, 1)
+
     def _completion(self, body: CompletionBody, params: SamplingParams) -> Order:
         prompts: dict[str, list[int]] = {}
         tokens = logprobs = 0

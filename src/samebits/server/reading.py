@@ -1,6 +1,7 @@
 """From a request's bytes to its parsed body, within limits on size and time."""
 
 import asyncio
+from collections.abc import Callable
 from typing import TypeVar
 
 from fastapi import Request
@@ -11,6 +12,7 @@ from samebits.server.errors import ApiError
 from samebits.server.limits import Limits
 
 B = TypeVar("B", bound=Whole)
+T = TypeVar("T")
 
 # A body of up to this size is parsed in less time than it takes to hand it to a thread and back.
 INLINE_BYTES = 8 << 10
@@ -24,10 +26,14 @@ class BodyReader:
 
     async def parse(self, request: Request, kind: type[B]) -> B:
         body = await self._read(request)
-        if len(body) <= INLINE_BYTES:
-            return kind.parse(body)
+        return await self.run_check(len(body), lambda: kind.parse(body))
+
+    async def run_check(self, size: int, check: Callable[[], T]) -> T:
+        """Run what goes through a body of `size` bytes, off the event loop unless that is small."""
+        if size <= INLINE_BYTES:
+            return check()
         async with self._parsing:
-            return await run_in_threadpool(kind.parse, body)
+            return await run_in_threadpool(check)
 
     async def _read(self, request: Request) -> bytearray:
         # A web page can post other types to a loopback port without the browser asking first.

@@ -1,5 +1,6 @@
 """The body of the Responses API, and the chat that it stands for. Nothing is stored between requests."""
 
+from itertools import takewhile
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -148,19 +149,18 @@ class ResponsesBody(ConversationBody):
 
     def conversation(self) -> list[Json]:
         """The items of one answer (its reasoning, its text and its calls) make one message."""
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in self.input:
+        # Many templates take only one system message, so those at the start are joined.
+        leading = list(takewhile(_is_instruction, self.input))
+        texts = [*filter(None, [self.instructions]), *(_text(item.content) for item in leading)]
+        messages: list[Json] = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
+        for item in self.input[len(leading) :]:
             if item.type == "function_call_output":
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
             elif item.type != "message" or item.role == "assistant":
                 _add_to_answer(messages, item)
-            elif item.role == "user":
-                messages.append({"role": "user", "content": _text(item.content)})
-            elif len(messages) == 1 and messages[0]["role"] == "system":
-                # Many templates take only one system message.
-                messages[0]["content"] += f"\n\n{_text(item.content)}"
             else:
-                messages.append({"role": "system", "content": _text(item.content)})
+                role = "system" if _is_instruction(item) else "user"
+                messages.append({"role": role, "content": _text(item.content)})
         return messages
 
     @property
@@ -180,6 +180,10 @@ class ResponsesBody(ConversationBody):
 
     def _own_options(self) -> Json:
         return {"reasoning_effort": self.reasoning.effort} if self.reasoning.effort else {}
+
+
+def _is_instruction(item: Item) -> bool:
+    return item.type == "message" and item.role in ("system", "developer")
 
 
 def _add_to_answer(messages: list[Json], item: Item) -> None:

@@ -16,6 +16,8 @@ from samebits.text.vocabulary import any_of
 
 _BRACKETS = "<["
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+# Some templates make a tag of each key in a tool's schema, as in `'<' ~ json_key ~ '>'`.
+KEY_BRACKET = re.compile(r"""<(?=/?(['"]\s*[~+]|{{-?)\s*\w*key)""")
 _STAND_IN_DIGITS = 18
 # A list, a dict or a number counts as this many characters towards a conversation's size.
 _VALUE_SIZE = 16
@@ -34,6 +36,11 @@ def openers(control: Collection[str], template: str, kept: Collection[str] = ())
     brackets = {text[0] for text in control if text[0] in _BRACKETS}
     others = (text for text in control if text[0] not in _BRACKETS)
     return re.compile(f"(?={any_of([*brackets, *others])})(?!{any_of([*named, *kept])}).", re.DOTALL)
+
+
+def new_stand_in() -> str:
+    """Only the first digit is a 9, so a stand-in cannot be mistaken among digits next to it."""
+    return "9" + "".join(secrets.choice("012345678") for _ in range(_STAND_IN_DIGITS - 1))
 
 
 class Escaper:
@@ -68,9 +75,7 @@ class Escaper:
     def _stand_in(self, match: re.Match[str]) -> str:
         self._count(_STAND_IN_DIGITS)
         if match[0] not in self._stand_ins:
-            # Only the first digit is a 9, so a stand-in cannot be mistaken among digits next to it.
-            digits = (secrets.choice("012345678") for _ in range(_STAND_IN_DIGITS - 1))
-            self._stand_ins[match[0]] = "9" + "".join(digits)
+            self._stand_ins[match[0]] = new_stand_in()
         return self._stand_ins[match[0]]
 
     def _count(self, size: int) -> None:
