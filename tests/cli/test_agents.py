@@ -62,3 +62,19 @@ def test_chat_shows_reasoning_apart(tiny, llm, monkeypatch):
     status, printed = tiny("chat", "--think", *SEEDED)
     (want,) = llm.chat([user("the fox")], PARAMS, enable_thinking=True)
     assert (status, printed.out) == (0, "\n") and want.reasoning and f"{want.reasoning}\n\n" in printed.err
+
+
+def test_a_result_of_version_1_resumes_though_its_calls_are_now_fitted(tiny, llm, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    call = {"id": "1", "function": {"name": "find", "arguments": '{"days": 1}'}}
+    messages = [user("the fox"), {"role": "assistant", "content": "", "tool_calls": [call]}, user("and")]
+    ids = llm.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert ids != llm.chat_prompt(messages)
+    result = {"index": 0, "sample": 0, "text": "", "token_ids": [4], "logprobs": [-1.0]}
+    line = json.dumps(result | {"finish_reason": "length", "seed": 0, "prompt_token_ids": ids}) + "\n"
+    output.write_text(line)
+    run = ("generate", "--input", source, "--output", output, "--resume")
+    source.write_text(json.dumps({"messages": messages}))
+    assert tiny(*run)[0] == 0 and output.read_text() == line
+    source.write_text(json.dumps({"messages": [user("the dog"), *messages[1:]]}))
+    assert "another input" in tiny(*run)[0]

@@ -12,7 +12,7 @@ import samebits as sb
 from samebits import json_schema
 from samebits.engine.runner import Runner
 from samebits.grammar import GrammarCompiler
-from samebits.server import json_text, logprobs, tokens
+from samebits.server import json_text, logprobs, samples, tokens
 from samebits.server.clients import REPLY_SIZE
 from samebits.server.response_bodies import ResponsesBody
 from tests.support.agents import PLACE, TOOLS, USER, save_agent, tool
@@ -288,6 +288,31 @@ def test_slow_grammars_leave_threads_for_other_requests(server):
         finally:
             released.set()
         assert {each.result().json["choices"][0]["text"] for each in waiting} == {"b"}
+
+
+def test_requests_with_many_prompts_take_turns_to_compile(llm):
+    released, compile_now, fields = threading.Event(), GrammarCompiler._compile, []
+
+    def noted(compiler, source, field, answer):
+        fields.append(field)
+        assert released.wait(PATIENCE)
+        return compile_now(compiler, source, field, answer)
+
+    with (
+        mock.patch.object(samples, "MAX_COMPILING", 1),
+        mock.patch.object(GrammarCompiler, "_compile", noted),
+        serving(llm) as server,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        try:
+            many = pool.submit(server.call, COMPLETIONS, {"prompt": ["a"] * 20, "regex": "b"})
+            wait_until(lambda: fields)
+            one = pool.submit(server.call, COMPLETIONS, {"prompt": "a", "json_schema": {"const": 1}})
+            wait_until(lambda: len(server.app.state.clients.exchanges) == 2)
+        finally:
+            released.set()
+        assert [choice["text"] for choice in many.result().json["choices"]] == ["b"] * 20
+        assert one.result().status == 200 and fields[-1] == "regex"
 
 
 @pytest.mark.parametrize(("path", "body"), [("/tokenize", {"prompt": "a"}), ("/detokenize", {"tokens": [1]})])

@@ -25,7 +25,7 @@ def run(scene, rest, n=1):
         llm = SimpleNamespace(
             submit=lambda prompt, params, on_update, cache_scope: callbacks.append(on_update)
         )
-        samples.submit(llm, lambda: Order({"prompt": [1]}, sb.SamplingParams(n=n), 0), None)
+        all(samples.submit(llm, lambda: Order({"prompt": [1]}, sb.SamplingParams(n=n), 0), None))
 
         def send(token, index=0, last=False):
             done = sb.Completion("", [], [], "length", 0, [1]) if last else None

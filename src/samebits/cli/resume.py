@@ -12,6 +12,7 @@ from samebits import LLM
 from samebits.cli.inputs.entry import Entry, located
 from samebits.cli.results import FORMAT_VERSION, LINE_START, line_settings
 from samebits.engine.request import NOT_FINITE
+from samebits.text.history import REASONING_KEYS
 
 REQUIRED = {
     "index": int,
@@ -143,11 +144,28 @@ def _check_prompt(result: dict[str, Any], entry: Entry, llm: LLM) -> None:
         if _is_version_1(result) or raw_text:
             return
         raise ValueError(f"its prompt has another date than {entry.place}; pass the first run's --date")
+    if _is_version_1(result) and _same_but_for_history(then, entry, llm.tokenizer):
+        return
     raise ValueError(f"it is of another input, model or --raw: its prompt is not that of {entry.place}")
 
 
+def _are_tokens(ids: list[Any], tokenizer: Any) -> bool:
+    return all(type(token) is int and 0 <= token < len(tokenizer) for token in ids)
+
+
+def _same_but_for_history(then: list[int], entry: Entry, tokenizer: Any) -> bool:
+    """Version 1 did not fit earlier calls and reasoning to the template, so only the rest is compared."""
+    messages = entry.messages or ()
+    fitted = any(each.get(key) for each in messages for key in ("tool_calls", *REASONING_KEYS))
+    if not (fitted and _are_tokens(then, tokenizer)):
+        return False
+    text = _text_between_ends(then, tokenizer)
+    asked = (each.get("content") for each in messages if each["role"] in ("system", "user"))
+    return all(isinstance(content, str) and content.strip() in text for content in asked)
+
+
 def _same_but_for_date_and_bos(then: list[int], now: list[int], entry: Entry, tokenizer: Any) -> bool:
-    if not all(type(token) is int and 0 <= token < len(tokenizer) for token in then):
+    if not _are_tokens(then, tokenizer):
         return False
     old, new = (_text_between_ends(ids, tokenizer) for ids in (then, now))
     # Only the template's dates may differ, not those that the user wrote.

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from functools import partial
 
 from starlette.concurrency import run_in_threadpool
@@ -26,9 +26,12 @@ class Samples(Mailbox):
 
     order: Order
 
-    def submit(self, llm: LLM, prepare: Callable[[], Order], cache_scope: Hashable) -> None:
+    def submit(self, llm: LLM, prepare: Callable[[], Order], cache_scope: Hashable) -> Iterator[bool]:
+        """It pauses between prompts."""
         self.order = order = prepare()
         for place, (field, prompt) in enumerate(order.prompts.items()):
+            if place:
+                yield True
             receive = partial(self.receive, first=place * order.params.n)
             with blaming(field, "tools", *FIELDS, renamed=order.renamed):
                 self.hold(llm.submit(prompt, order.params, receive, cache_scope=cache_scope))
@@ -56,6 +59,18 @@ class Queue:
     def _rest(self) -> float:
         return min(self._held * REST_SECONDS, LONGEST_REST_SECONDS)
 
+    async def _submit(self, work: Work, steps: Iterator[bool]) -> None:
+        if work.is_quick:
+            all(steps)
+        elif not work.has_grammar:
+            await run_in_threadpool(all, steps)
+        else:
+            # Each prompt has a grammar of its own, so other requests get their turn in between.
+            more = True
+            while more:
+                async with self._compiling:
+                    more = await run_in_threadpool(next, steps, False)
+
     @contextlib.asynccontextmanager
     async def run(self, work: Work, cache_scope: Hashable, stream: bool) -> AsyncIterator[Samples]:
         """However the block ends, what is unfinished is cancelled."""
@@ -76,12 +91,7 @@ class Queue:
         samples = Samples(slots, self._rest if stream else None, release)
         self._held += slots
         try:
-            submit = partial(samples.submit, self._llm, work.prepare, cache_scope)
-            if work.is_quick:
-                submit()
-            else:
-                async with self._compiling if work.has_grammar else contextlib.nullcontext():
-                    await run_in_threadpool(submit)
+            await self._submit(work, samples.submit(self._llm, work.prepare, cache_scope))
             yield samples
         finally:
             samples.cancel()
