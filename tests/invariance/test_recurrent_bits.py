@@ -152,7 +152,8 @@ def test_verify_passes_at_the_size_of_qwen3_5_9b(monkeypatch):
         return checkpoint.random_checkpoint(SHAPES[name], device, dtype, quantize, pack)
 
     monkeypatch.setattr(checkpoint, "load", load)
-    for name, check in Verifier("qwen3.5-9b", "cuda", requests=32).checks().items():
+    # The default cache would take most of the card from any tests that share it.
+    for name, check in Verifier("qwen3.5-9b", "cuda", requests=32, cache_tokens=1 << 17).checks().items():
         outcome = check()
         print(name, outcome)
         assert outcome.result != "fail", (name, outcome)

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from samebits.engine.graphs import capture
 from samebits.ops.launch import cdiv
 
 COLD_BYTES = 400 << 20
@@ -23,14 +24,12 @@ def graph_time(call: Callable[[int], object], copies: int = 1, calls: int = 64, 
     calls = cdiv(calls, copies) * copies
     call(0)
     torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        try:
-            for index in range(calls):
-                call(index % copies)
-        finally:
-            graph.capture_end()
+
+    def every_call() -> None:
+        for index in range(calls):
+            call(index % copies)
+
+    (graph,) = capture({None: every_call}, torch.device("cuda", torch.cuda.current_device())).values()
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     for mark in marks:
         graph.replay()
