@@ -1,5 +1,6 @@
 """How an op is launched must not show in its result: PDL, graphs, streams."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -40,6 +41,8 @@ def hasty_read(source, target):
 
 def captured(call):
     call()
+    # Collecting an earlier test's graphs would end the capture.
+    gc.collect()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = call()
