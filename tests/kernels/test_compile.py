@@ -21,7 +21,7 @@ from samebits.ops.unpack import unpack
 from tests.support.calls import CALLS
 from tests.support.deltas import QWEN, random_deltas
 from tests.support.descriptors import stray_descriptors
-from tests.support.offline import SHARED_BYTES, compiling_for
+from tests.support.offline import SHARED_BYTES, ahead_of_the_wait, compiling_for
 from tests.support.penalties import loaded, request_of, rows_of
 from tests.support.scenes import Features, Scene
 from tests.support.weights import FP8, TILED, random_weight
@@ -49,7 +49,7 @@ def test_ahead_of_a_safe_wait_only_guesses_are_loaded(name):
     with compiling_for(90) as kernels:
         call()
     for kernel in itertools.takewhile(lambda kernel: kernel.metadata.launch_pdl, kernels):
-        ahead = kernel.asm["ptx"].partition("griddepcontrol.wait")[0]
+        ahead = ahead_of_the_wait(kernel.asm["ptx"])
         assert not re.findall(r"\bld\.global(?!\.cg)\S*|cp\.async\.c[ag]|cp\.async\.bulk\.tensor", ahead), (
             kernel.name
         )

@@ -1,6 +1,7 @@
 """Compile the kernels that ops plan for a GPU that is not there."""
 
 import contextlib
+import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -65,3 +66,26 @@ def listing_variants(arch):
         mock.patch.object(triton.JITFunction, "_do_compile", skip),
     ):
         yield variants
+
+
+def ahead_of_the_wait(ptx):
+    """The instructions that can run before a kernel's PDL wait, wherever they stand in its text.
+
+    Specialised warps start at barrier 1, which the block's first warps must reach only after their wait.
+    """
+    lines = [line.strip() for line in ptx[ptx.index(".entry") :].splitlines()]
+    labels = {line.partition(":")[0]: at for at, line in enumerate(lines) if line.startswith("$L__BB")}
+    seen, starts, gates = set(), [0], 0
+    while starts:
+        for at in range(starts.pop(), len(lines)):
+            if at in seen:
+                break
+            seen.add(at)
+            line = lines[at]
+            gate = line.split() == ["barrier.sync", "1;"]
+            gates += gate
+            starts += [labels[name] for name in re.findall(r"\bbra\S*\s+(\$L__BB\w+);", line)]
+            if gate or "griddepcontrol.wait" in line or line.startswith(("bra", "ret;")):
+                break
+    assert gates <= 1
+    return "\n".join(lines[at] for at in sorted(seen))
