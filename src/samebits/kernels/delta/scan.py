@@ -3,7 +3,7 @@
 That share is a tuple of tiles [columns, lanes], which cut the key's dimension into runs of up to 32.
 
 Order of summation: a dot with the state goes over the tiles in order by fused multiply-adds, and then over
-the lanes by `tree_sum`.
+the lanes by `tree_sum`'s order.
 """
 
 import triton
@@ -11,7 +11,7 @@ import triton.language as tl
 
 from samebits.kernels import pdl
 from samebits.kernels.delta.sequences import NO_SLOT, is_slot
-from samebits.kernels.reductions import tree_sum
+from samebits.kernels.reductions import log2
 
 STORE = tl.constexpr("{ st.global.f32 [$1], $2; mov.b32 $0, 0; }")
 
@@ -82,10 +82,18 @@ def _load_record(record: tl.tensor, column: tl.tensor, c: tl.constexpr) -> tl.tu
 
 @triton.jit
 def _dot(state: tl.tuple, runs: tl.tuple, first: tl.constexpr) -> tl.tensor:
+    """The result is [columns, 1, ..., 1], with an axis for each bit of a lane's number.
+
+    Those axes keep the state's layout. Without them Triton 3.9 gives each thread a copy of every lane.
+    """
     total = state[0] * runs[first]
     for tile in tl.static_range(1, tl.constexpr(len(state))):
         total = tl.fma(state[tile], tl.broadcast_to(runs[first + tile], total.shape), total)
-    return tree_sum(total)
+    bits: tl.constexpr = log2(total.shape[1])
+    total = tl.reshape(total, [total.shape[0]] + [2] * bits)
+    for bit in tl.static_range(bits):
+        total = tl.sum(total, bits - bit, keep_dims=True)
+    return total
 
 
 @triton.jit
@@ -97,9 +105,11 @@ def _step(state: tl.tuple, record: tl.tuple) -> tl.tuple:
     tiles: tl.constexpr = len(state)
     value, decay = record[2 * tiles], record[2 * tiles + 1]
     rate, overlap = record[2 * tiles + 2], record[2 * tiles + 3]
-    change = (value - _dot(state, record, tiles) * decay) * rate
-    read = _dot(state, record, 0) * decay + change * overlap
-    change = tl.broadcast_to(change[:, None], state[0].shape)
+    recalled = _dot(state, record, tiles)
+    change = (tl.reshape(value, recalled.shape) - recalled * decay) * rate
+    read = tl.reshape(_dot(state, record, 0) * decay + change * overlap, value.shape)
+    change = tl.broadcast_to(change, [value.shape[0]] + [2] * log2(state[0].shape[1]))
+    change = tl.reshape(change, state[0].shape)
     new = ()
     for tile in tl.static_range(tiles):
         key = tl.broadcast_to(record[tiles + tile], change.shape)
