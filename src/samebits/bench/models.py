@@ -10,7 +10,7 @@ import torch
 
 from samebits import checkpoint
 from samebits.bench import vllm
-from samebits.bench.report import ABSENT, Measurement
+from samebits.bench.report import ABSENT, Measurement, peers_at
 from samebits.bench.shapes import SHAPES
 from samebits.bench.steps import BATCHES, PREFILL_BATCH, PROMPT_TOKENS, STEPS, time_cases
 from samebits.bench.updates import time_update
@@ -43,6 +43,12 @@ def step_bytes(spec: Spec, weights: Weights, batch: int, length: int) -> int:
     return round(total)
 
 
+def vllm_token_bytes(loaded: checkpoint.Checkpoint) -> int:
+    """What a token takes of vLLM's cache, which also keeps a few recurrent states of each sequence."""
+    keys = page_bytes(loaded.spec, loaded.weights.embedding.dtype) // PAGE_SIZE
+    return keys + 3 * state_bytes(loaded.spec) // PROMPT_TOKENS
+
+
 class _Ours(NamedTuple):
     times: list[float]
     reads: list[int]  # bytes, for each decode step
@@ -50,6 +56,13 @@ class _Ours(NamedTuple):
     update: float | None
     memory: dict[str, int]
     for_vllm: vllm.Model
+
+
+def free_memory() -> int:
+    """Give back what earlier engines held, and return the bytes that the GPU then has free."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0
 
 
 def _held() -> tuple[int, int]:
@@ -77,24 +90,21 @@ def _time_ours(model: str, quantize: str | None, pack: bool) -> _Ours:
         llm.spec.vocabulary,
     )
     reads = [step_bytes(loaded.spec, loaded.weights, batch, PROMPT_TOKENS + STEPS // 2) for batch in BATCHES]
-    token = page_bytes(loaded.spec, loaded.weights.embedding.dtype) // PAGE_SIZE
-    # vLLM keeps a few recurrent states of each sequence in its cache.
-    token += 3 * state_bytes(loaded.spec) // PROMPT_TOKENS
-    for_vllm = vllm.Model(SHAPES.get(model, model), quantize, llm.spec.vocabulary, size, token)
+    for_vllm = vllm.Model(
+        SHAPES.get(model, model), quantize, llm.spec.vocabulary, size, vllm_token_bytes(loaded)
+    )
     return _Ours(times, reads, ready, time_update(llm, loaded) if model in SHAPES else None, memory, for_vllm)
 
 
 def model_suite(
     model: str, quantize: str | None, vllm_options: dict[str, Any], pack: bool = True
 ) -> Iterator[Measurement]:
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_memory()
     ours = _time_ours(model, quantize, pack)
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_bytes = free_memory()
     peers: dict[str, list[float] | str] = dict.fromkeys(vllm.MODES, ABSENT)
     if find_spec("vllm") and (model in SHAPES or quantize != vllm.INT4):
-        peers = vllm.time_modes(ours.for_vllm, vllm_options, torch.cuda.mem_get_info()[0])
+        peers = vllm.time_modes(ours.for_vllm, vllm_options, free_bytes)
 
     notes = (quantize, None if pack else "unpacked", "(random weights)" if model in SHAPES else None)
     label = " ".join(filter(None, (model, *notes)))
@@ -103,8 +113,7 @@ def model_suite(
         f"prefill of {PREFILL_BATCH} x {PROMPT_TOKENS}",
     ]
     for index, (case, size) in enumerate(zip(cases, [*ours.reads, None], strict=True)):
-        theirs = {name: got if isinstance(got, str) else got[index] for name, got in peers.items()}
-        yield Measurement("model", f"{label}, {case}", ours.times[index], size, theirs)
+        yield Measurement("model", f"{label}, {case}", ours.times[index], size, peers_at(peers, index))
     yield Measurement("model", f"{label}, getting ready", ours.ready, memory=ours.memory)
     if ours.update is not None:
         yield Measurement("model", f"{label}, update_weights", ours.update)

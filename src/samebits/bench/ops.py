@@ -2,10 +2,11 @@
 
 import pkgutil
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from samebits.bench.report import Measurement
 
-Suite = Callable[[str], Iterator[Measurement]]
+Suite = Callable[..., Iterator[Measurement]]
 
 # Each one's module in this package, and its function.
 SUITES = {
@@ -43,9 +44,12 @@ SUITES = {
     "transformers": "patched:transformers_suite",
     "training": "training:training_suite",
     "server": "server:server_suite",
+    "serving": "serving:serving_suite",
     "cpu": "cpu:cpu_suite",
 }
 WITHOUT_GPU = {"cpu"}
+# These also take the keywords for vLLM.
+WITH_VLLM = {"serving"}
 
 
 def load(name: str) -> Suite:
@@ -55,3 +59,8 @@ def load(name: str) -> Suite:
         raise ValueError(
             f"suite {name} needs {error.name}, which pip install 'samebits[bench]' adds"
         ) from error
+
+
+def run(name: str, vllm_options: dict[str, Any]) -> Iterator[Measurement]:
+    suite = load(name)
+    return suite(name, vllm_options) if name in WITH_VLLM else suite(name)

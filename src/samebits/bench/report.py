@@ -37,6 +37,11 @@ class Measurement:
         return min(times) / self.time if times else None
 
 
+def peers_at(peers: dict[str, list[float] | str], index: int) -> dict[str, float | str]:
+    """One case's entries, from each peer's times for all cases or the reason that it has none."""
+    return {name: got if isinstance(got, str) else got[index] for name, got in peers.items()}
+
+
 @functools.cache
 def version_of(package: str) -> str:
     try:

@@ -113,7 +113,7 @@ def bench(
     from samebits.bench import models
 
     options = json.loads(vllm_options)
-    runs = [(suite, ops.load(suite)(suite)) for suite in suites]
+    runs = [(suite, ops.run(suite, options)) for suite in suites]
     runs += [("model", models.model_suite(name, quantize, options, pack)) for name in model or []]
     run, failed = _run(runs, json_path)
     if draw:
