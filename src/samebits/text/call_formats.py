@@ -115,14 +115,17 @@ def _read_headed(head: str, tail: str, text: str, tools: Tools) -> Iterator[Call
         yield found["name"], _as_arguments(arguments)
 
 
-def _read_tagged(call: str, argument: str, text: str, tools: Tools) -> Iterator[Call]:
-    """One call with tags round each argument. `call` and `argument` are patterns."""
-    from transformers.utils.chat_parsing import parse_response
+def _read_tagged(head: str, argument: str, tail: str, text: str, tools: Tools) -> Iterator[Call]:
+    """One call with tags round each argument. `head`, `argument` and `tail` are patterns.
 
-    found = _expect(rf"\s*{call}\s*\Z", text, 0)
-    field = {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
-    template = {"start_anchor": "\0", "fields": {"arguments": field}}
-    texts = parse_response(found["arguments"], template, prefix="").get("arguments", {})
+    Each argument must begin where the last one ended. A search would pass over one that is malformed, and
+    would go through the rest of the text again for each.
+    """
+    found, texts = _expect(rf"\s*{head}", text, 0), {}
+    place, pattern = found.end(), re.compile(rf"\s*{argument}", re.DOTALL)
+    while given := pattern.match(text, place):
+        texts[given["key"]], place = given["value"], given.end()
+    _expect(rf"\s*+{tail}\s*\Z", text, place)
     root, strict = tools.functions.get(found["name"], Function({}, False))
     known = root["properties"] if isinstance(root.get("properties"), dict) else {}
     arguments = {key: read_argument(value, known.get(key), root, strict) for key, value in texts.items()}
@@ -136,8 +139,8 @@ def _read_keywords(text: str, tools: Tools) -> Iterator[Call]:
         found, arguments = _expect(rf"\s*{_NAME}\(\s*", text, place), {}
         place = found.end()
         while not text.startswith(")", place):
-            key = _expect(r"([^=()]+?)\s*=\s*", text, place)
-            arguments[key[1]], place = JSON.raw_decode(text, key.end())
+            key = _expect(r"([^=()]+)=\s*", text, place)
+            arguments[key[1].rstrip()], place = JSON.raw_decode(text, key.end())
             place = _expect(r"\s*,?\s*", text, place).end()
         place = _expect(r"\)\s*", text, place).end()
         yield found["name"], arguments
@@ -186,8 +189,9 @@ FORMATS = {
         ("<tool_call>", "<function="),
         partial(
             _read_tagged,
-            rf"<function={_NAME}>(?P<arguments>.*)</function>",
+            rf"<function={_NAME}>",
             r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+            "</function>",
         ),
         ("<tool_call>",),
         "<tool_call>\n<function=NAME>\n",
@@ -200,8 +204,9 @@ FORMATS = {
         ("<tool_call>", "<arg_key>"),
         partial(
             _read_tagged,
-            rf"{_NAME}\s*(?P<arguments>(<arg_key>.*</arg_value>)?)",
-            r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+            _NAME,
+            r"<arg_key>(?>(?P<key>.*?)</arg_key>)\s*<arg_value>(?P<value>.*?)</arg_value>",
+            "",
         ),
         ("<tool_call>",),
         "<tool_call>NAME",
