@@ -11,7 +11,7 @@ from samebits import SamplingParams, ToolCall
 from samebits.text import detokenizer_for
 from samebits.text.call_formats import FORMATS
 from tests.support.agents import CALLS, FAMILIES, HERMES, ONE_CALL, TOOLS, USER, Chat, chatml, tool
-from tests.support.tokenizers import CHATML, byte_ids, byte_level, plain_ids, sentencepiece
+from tests.support.tokenizers import CHATML, SPECIAL, byte_ids, byte_level, plain_ids, sentencepiece
 
 
 @functools.cache
@@ -99,7 +99,17 @@ def test_text_in_tools_calls_and_results_stays_text(name):
 
 @pytest.mark.parametrize(
     "tags",
-    ["{{ '<' ~ key ~ '>' ~ '</' ~ key ~ '>' }}", '{{ "<"+key+"></"+key+">" }}', "<{{ key }}></{{ key }}>"],
+    [
+        "{{ '<' ~ key ~ '>' ~ '</' ~ key ~ '>' }}",
+        '{{ "<"+key+"></"+key+">" }}',
+        "<{{ key }}></{{ key }}>",
+        "{% set name = key | trim %}< {{- name }}></{{ name }}>",
+        "{{ '<' }}{{ key }}>{{ '</' -}} {{ key }}>",
+        "{{ '<%s></%s>' % (key, key) }}",
+        "{{ '<{0}></{0}>'.format(key) }}",
+        "{{ ['<', key, '></', key, '>'] | join }}",
+        "{% macro tag(name) %}{{ '<' ~ name ~ '>' }}{% endmacro %}{{ tag(key) + tag('/' + key) }}",
+    ],
 )
 def test_a_tag_that_is_made_of_a_schemas_key_stays_text(tags):
     note = "{% for key in tools[0].function.parameters %}" + tags + "{% endfor %}"
@@ -114,6 +124,35 @@ def test_a_tag_that_is_made_of_a_schemas_key_stays_text(tags):
         [USER], [tool("find", {"enum": None})], add_generation_prompt=True
     )
     assert plain == want["input_ids"]
+
+
+@pytest.mark.parametrize(("tag", "name"), [("<|{{ k }}|>", "im_end"), ("[{{ k }}]", "INST")])
+def test_a_tag_that_is_made_of_an_arguments_name_stays_text(tag, name):
+    calls = "{% for k in m.tool_calls[0].function.arguments %}" + tag + "{{ m.tool_calls }}{% endfor %}"
+    chat = Chat(byte_level(chatml(calls)))
+    plain, hostile = (chat.prompt(called([("find", {key: 1})])) for key in ("city", name))
+    token = chat.tokenizer.convert_tokens_to_ids(written := tag.replace("{{ k }}", name))
+    assert hostile.count(token) == plain.count(token) and written in chat.tokenizer.decode(hostile)
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        "{{ '<|' + m['role'] + '|>' }}",
+        "{% if m.role == 'critic' %}<|{{ m.role }}|>{% endif %}",
+        "{% set who = m.role %}<|{{ who }}|>",
+        "{% macro tag(name) %}<|{{ name }}|>{% endmacro %}{{ tag('im_end') }}",
+        "{{ '<' ~ 'think>' }}",
+        "{ {{- 1 }}\r\n{ {%- if m %}2{% endif -%} \r }",
+        "{{ [1] | tojson | replace('[', '(') }}{{ ([1] | tojson)[0] == '[' }}{{ '[' in [1] | tojson }}",
+        "{% raw %} <{ {% endraw %}\n  {#- a note #}\n {{- '[' }}\n",
+    ],
+)
+def test_a_template_can_put_its_own_control_tokens_together(turn):
+    template = "{% for m in messages %}" + turn + "{{ m.content }}{% endfor %}\n\n"
+    tokenizer = byte_level(template, (*SPECIAL, "<|user|>", "<|critic|>"))
+    messages = [USER, {"role": "critic", "content": "no"}]
+    assert Chat(tokenizer).prompt(messages) == tokenizer.apply_chat_template(messages)["input_ids"]
 
 
 @pytest.mark.parametrize(
@@ -176,6 +215,27 @@ def test_the_raw_text_can_be_had_and_calls_need_tools():
 def test_a_malformed_call_stays_text(body):
     output = f"a <tool_call>{body}</tool_call> b"
     assert parsed(chat_of("hermes-text"), output) == (output, "", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "repeated", "after"),
+    [
+        ("qwen-xml", "<function=find>\n", "<parameter=city>\nOslo\n", "</function>"),
+        ("qwen-xml", "<function=find>\n", "<parameter=", "</function>"),
+        ("qwen-xml", "<function=find>\n", "Oslo", "</function>"),
+        ("glm", "find", "<arg_key>city</arg_key>Oslo</arg_value>", ""),
+        ("glm", "find", "<arg_key>city</arg_key><arg_value>Oslo", ""),
+        ("glm", "find", " ", "Oslo"),
+        ("olmo", "find(city", " ", "Oslo)"),
+    ],
+)
+def test_malformed_arguments_are_not_dropped_and_are_read_once(name, before, repeated, after):
+    chat, calls = chat_of(name), FORMATS[name]
+    output = calls.openers[0] + before + repeated + after + calls.closer
+    assert parsed(chat, output, skip_special_tokens=False) == (output, "", [])
+    # A model can loop like this. Going back over the text for each repeat would take many minutes.
+    with pytest.raises(ValueError, match="not a tool call"):
+        list(calls.read(before + repeated * 500_000 + after, chat.prompt(tools=TOOLS).answer.tools))
 
 
 def test_an_answer_in_json_is_not_a_bare_call():

@@ -9,10 +9,11 @@ from jinja2 import Environment, meta
 
 from samebits.settings import check_flag
 from samebits.text.answer_format import AnswerFormat
+from samebits.text.brackets import OpenBrackets
 from samebits.text.call_formats import call_format
 from samebits.text.control import ControlTokens
 from samebits.text.dates import STRFTIME_MACRO, date_variables
-from samebits.text.escaping import KEY_BRACKET, Escaper, new_stand_in, openers
+from samebits.text.escaping import Escaper, openers
 from samebits.text.history import History
 from samebits.text.markers import CHANNEL, MESSAGE, THINK_TAGS
 from samebits.text.tools import Tools, for_template, offered_tools, tool_list
@@ -35,13 +36,13 @@ class ChatTemplate:
         self._assistant_openers = openers(self.control.ids, source, self.control.assistant_tags)
         tree = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", source))
         self._variables = meta.find_undeclared_variables(tree)
-        # A caller's key could finish a control token that such a bracket begins, so it is escaped too.
-        self._bracket = new_stand_in()
         macro = STRFTIME_MACRO if "strftime_now" in self._variables else ""
-        self._source = macro + KEY_BRACKET.sub(self._bracket, source)
+        self._brackets = OpenBrackets(macro + source, self.control.ids)
         self._channels = CHANNEL in source and MESSAGE in source
         self._calls = None if self._channels else call_format(source)
         self._think = next((tags for tags in THINK_TAGS if any(tag in source for tag in tags)), None)
+        if self._brackets.stand_ins:
+            self._brackets.keep_own(self._history.samples())
 
     def render(
         self,
@@ -62,7 +63,7 @@ class ChatTemplate:
             options[keyword] = value if verbatim else escaper.escape(value, self._openers)
         escaped = [self._escape_message(message, escaper) for message in self._history.standard(messages)]
         text = self._apply(self._history.fitted(escaped), date, **options)
-        parts = [escaper.restore(part).replace(self._bracket, "<") for part in self.control.split(text)]
+        parts = [self._brackets.restore(escaper.restore(part)) for part in self.control.split(text)]
         answer = AnswerFormat(not prefilled, tools=tools, calls=self._calls if tools else None)
         return parts, self._with_reasoning(answer, "".join(parts), messages[-1].get("content") or "")
 
@@ -71,7 +72,7 @@ class ChatTemplate:
     ) -> str:
         if not self._variables.isdisjoint(("strftime_now", "date_string")):
             options = date_variables(date) | options
-        options |= {"chat_template": self._source, "tokenize": False}
+        options |= {"chat_template": self._brackets.source, "tokenize": False}
         return self._tokenizer.apply_chat_template(messages, **options)
 
     @cached_property

@@ -16,8 +16,6 @@ from samebits.text.vocabulary import any_of
 
 _BRACKETS = "<["
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-# Some templates make a tag of each key in a tool's schema, as in `'<' ~ json_key ~ '>'`.
-KEY_BRACKET = re.compile(r"""<(?=/?(['"]\s*[~+]|{{-?)\s*\w*key)""")
 _STAND_IN_DIGITS = 18
 # A list, a dict or a number counts as this many characters towards a conversation's size.
 _VALUE_SIZE = 16

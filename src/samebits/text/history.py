@@ -122,6 +122,14 @@ class History:
             messages = list(_one_call_each(messages))
         return [self._fit(self._with_ids(message)) for message in messages]
 
+    def samples(self) -> list[str]:
+        """Some harmless chats as rendered, which between them have each usual role."""
+        system, user, assistant = (
+            {"role": role, "content": "Hi"} for role in ("system", "user", "assistant")
+        )
+        chats = ([system, user], [user, assistant, user])
+        return [*map(self._attempt, chats), self._trial(self._style, calls=1)]
+
     def _fit(self, message: Message) -> Message:
         if not _has_calls(message):
             return message
@@ -177,9 +185,11 @@ class History:
             {"role": "tool", "name": "f", "tool_call_id": call.id, "content": f"result{i}"}
             for i, call in enumerate(made)
         ]
-        messages = [{"role": "user", "content": "Hi"}, called, *results]
+        return self._attempt([{"role": "user", "content": "Hi"}, called, *results], tools=[tool])
+
+    def _attempt(self, messages: Sequence[Message], **keywords: Any) -> str:
         try:
-            return self._render(messages, tools=[tool], add_generation_prompt=True)
+            return self._render(messages, add_generation_prompt=True, **keywords)
         except (TemplateError, TypeError, ValueError):
             return ""
 
