@@ -6,6 +6,9 @@ from typing import Any
 
 # These bound the time that a grammar takes to compile, and the depth to which its compiler recurses.
 MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH, MAX_REGEX_CHARACTERS = 1 << 18, 64, 1 << 13
+# The time grows with the square of an object's properties, and faster than the cube of its patterns. `allOf`
+# can join any objects into one, so these are counted over the whole schema.
+MAX_ENTRIES = {"properties": 5000, "patternProperties": 64}
 
 
 class JsonSchema(Mapping[str, Any]):
@@ -33,7 +36,7 @@ class JsonSchema(Mapping[str, Any]):
 
 def _check_size(name: str, schema: Any) -> None:
     """Stop as soon as a limit is passed, however large or circular the value is."""
-    level, size = [schema], 0
+    level, size, entries = [schema], 0, dict.fromkeys(MAX_ENTRIES, 0)
     for _ in range(MAX_SCHEMA_DEPTH + 1):
         inner: list[Any] = []
         for value in level:
@@ -42,6 +45,10 @@ def _check_size(name: str, schema: Any) -> None:
                 raise ValueError(f"{name} is too large; it may have {MAX_SCHEMA_CHARACTERS} characters")
             if isinstance(value, dict):
                 inner += [*value, *value.values()]
+                for keyword, most in MAX_ENTRIES.items():
+                    entries[keyword] += len(listed) if isinstance(listed := value.get(keyword), dict) else 0
+                    if entries[keyword] > most:
+                        raise ValueError(f"{name} has too many {keyword}; it may have {most} in all")
             elif isinstance(value, list | tuple):
                 inner += value
         if not (level := inner):

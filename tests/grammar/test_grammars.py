@@ -2,16 +2,21 @@
 
 import functools
 import json
+import os
 import random
 import re
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from samebits import SamplingParams
 from samebits.grammar import GrammarCompiler, Matcher
+from samebits.grammar.matcher import error_of
+from samebits.grammar.threads import THREADS
 from samebits.json_schema import MAX_SCHEMA_CHARACTERS
 from tests.support.agents import FAMILIES, HERMES, NOTHING, ONE_CALL, PLACE, TOOLS, Chat, tool
 from tests.support.tokenizers import KINDS, byte_level, plain_ids
@@ -181,11 +186,25 @@ def test_the_masks_of_drafts_are_those_of_plain_steps(name):
         tokens = [*path, rng.choice(sorted(plain(path)))]
 
 
-def test_a_tool_that_is_not_strict_is_never_refused_for_its_schema():
-    walker, odd = walker_of("hermes"), {"properties": {"a": {"type": "string", "pattern": "(?=a)"}}}
+def patterned(count):
+    return {"patternProperties": {f"^{i}_": {} for i in range(count)}}
+
+
+@pytest.mark.parametrize(
+    ("odd", "error"),
+    [
+        (
+            {"properties": {"a": {"type": "string", "pattern": "(?=a)"}}},
+            "cannot be made into a grammar: .*look-around",
+        ),
+        (patterned(65), "has too many patternProperties"),
+    ],
+)
+def test_a_tool_that_is_not_strict_is_never_refused_for_its_schema(odd, error):
+    walker = walker_of("hermes")
     prompt = walker.prompt(tools=[tool("f", odd)], tool_choice="required")
     assert walker.accepts(prompt, '<tool_call>\n{"name": "f", "arguments": {"a": "b"}}\n</tool_call>')
-    with pytest.raises(ValueError, match=r"^tools cannot be made into a grammar: .*look-around"):
+    with pytest.raises(ValueError, match=f"^tools {error}"):
         walker.matcher(walker.prompt(tools=[tool("f", odd, strict=True)]))
 
 
@@ -212,6 +231,8 @@ def nested(depth):
             "large",
         ),
         ({"json_schema": {"const": "a" * MAX_SCHEMA_CHARACTERS}}, "too large"),
+        ({"json_schema": {"allOf": [patterned(33)] * 2}}, "too many patternProperties; it may have 64"),
+        ({"json_schema": {"properties": dict.fromkeys(map(str, range(5001)), True)}}, "it may have 5000"),
         ({"json_schema": nested(5000)}, "nested too deeply"),
         ({"json_schema": {"const": float("nan")}}, "not JSON"),
         ({"json_schema": "{}"}, "must be a JSON object"),
@@ -227,6 +248,24 @@ def nested(depth):
 def test_refusals(settings, error):
     with pytest.raises(ValueError, match=error):
         walker_of("hermes").matcher([1], **settings)
+
+
+def test_an_error_has_no_backtrace():
+    matcher = SimpleNamespace(get_error=lambda: "panic: too many\n<backtrace>\n 0: call at /build/call.c:343")
+    assert error_of(matcher) == "panic: too many"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux gives a thread a priority of its own")
+def test_a_slow_compile_gives_way_to_other_threads():
+    usual, deadline = os.nice(0), time.monotonic() + 60
+
+    def slow():
+        while os.nice(0) == usual < 19 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return os.nice(0)
+
+    assert THREADS.run_alone(slow) == min(usual + 10, 19)
+    assert os.nice(0) == THREADS.submit(lambda: os.nice(0)).result() == usual
 
 
 def test_a_regex_cannot_add_to_the_grammar():

@@ -1,5 +1,6 @@
 """Tools, structured output, reasoning and the Responses API, through the openai package."""
 
+import contextlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import samebits as sb
 from samebits import json_schema
 from samebits.engine.runner import Runner
 from samebits.grammar import GrammarCompiler
-from samebits.server import json_text, logprobs, samples, tokens
+from samebits.server import compiling, json_text, logprobs, samples, tokens
 from samebits.server.clients import REPLY_SIZE
 from samebits.server.response_bodies import ResponsesBody
 from tests.support.agents import PLACE, TOOLS, USER, save_agent, tool
@@ -290,6 +291,43 @@ def test_slow_grammars_leave_threads_for_other_requests(server):
         assert {each.result().json["choices"][0]["text"] for each in waiting} == {"b"}
 
 
+@contextlib.contextmanager
+def regexes_held():
+    """Inside, no pattern finishes compiling. It yields the sources of those that have begun."""
+    released, compile_now, begun = threading.Event(), GrammarCompiler._compile, []
+
+    def held(compiler, source, field, answer):
+        if field == "regex":
+            begun.append(source)
+            released.wait()
+        return compile_now(compiler, source, field, answer)
+
+    with mock.patch.object(GrammarCompiler, "_compile", held):
+        try:
+            yield begun
+        finally:
+            released.set()
+
+
+def test_quick_and_invalid_grammars_do_not_wait_for_slow_ones(server):
+    with ThreadPoolExecutor(12) as pool, regexes_held() as begun:
+        waiting = [pool.submit(server.call, COMPLETIONS, {"prompt": "a", "regex": "b"}) for _ in range(12)]
+        wait_until(lambda: len(begun) == 12)
+        for schema, status in (({"const": 1}, 200), ({"type": "thing"}, 400)):
+            assert server.call(COMPLETIONS, {"prompt": "a", "json_schema": schema}).status == status
+    assert {each.result().json["choices"][0]["text"] for each in waiting} == {"b"}
+
+
+def test_no_more_is_compiled_for_a_client_that_left(server):
+    cancel = mock.patch.object(samples.Samples, "cancel", autospec=True, side_effect=samples.Samples.cancel)
+    with cancel as cancelled, regexes_held() as begun:
+        with server.send(COMPLETIONS, {"prompt": ["a"] * 20, "regex": "b"}):
+            wait_until(lambda: begun)
+        wait_until(lambda: cancelled.called)
+    wait_until(lambda: not server.app.state.clients.exchanges)
+    assert len(begun) == 1
+
+
 def test_requests_with_many_prompts_take_turns_to_compile(llm):
     released, compile_now, fields = threading.Event(), GrammarCompiler._compile, []
 
@@ -299,7 +337,7 @@ def test_requests_with_many_prompts_take_turns_to_compile(llm):
         return compile_now(compiler, source, field, answer)
 
     with (
-        mock.patch.object(samples, "MAX_COMPILING", 1),
+        mock.patch.object(compiling, "MAX_COMPILING", 1),
         mock.patch.object(GrammarCompiler, "_compile", noted),
         serving(llm) as server,
         ThreadPoolExecutor(2) as pool,

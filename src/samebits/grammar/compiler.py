@@ -73,8 +73,9 @@ class GrammarCompiler:
             answer,
             drops_first_space(self._vocabulary, prompt),
         )
-        first = source(follow_loose_schemas=True)
+        first = None
         try:
+            first = source(follow_loose_schemas=True)
             return self._compile(first, field, answer)
         except ValueError:
             # A tool that is not strict asks for no check, so its schema is never a reason to refuse.

@@ -24,8 +24,8 @@ class Masks(NamedTuple):
 
 
 def error_of(matcher: Any) -> str:
-    """llguidance's message, without the lines of our grammar that it quotes."""
-    message = re.split(r"\n *\d+ \| |\n<(?:state|non-verbose)", matcher.get_error())[0]
+    """llguidance's message, without the lines of our grammar that it quotes, or Rust's backtrace."""
+    message = re.split(r"\n *\d+ \| |\n<(?:state|non-verbose)|<backtrace>", matcher.get_error())[0]
     return " ".join(re.sub(r"^at \d+\(\d+\): ", "", message).split())[:500]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -104,7 +105,8 @@ class _Routes:
     async def _reply(self, request: Request, plan: Callable[[Any], Work], answer: Answer) -> Reply:
         # A large schema takes long to check.
         work = await self._reader.run_check(answer.body.size, lambda: plan(answer.body))
-        run = self._queue.run(work, self._tenants.cache_scope(request, answer.body), answer.body.stream)
+        scope = self._tenants.cache_scope(request, answer.body)
+        run = partial(self._queue.run, work, scope, answer.body.stream)
         return Reply(run, answer, self.metrics, self._encoding)
 
     async def _parse(self, request: Request, kind: type[B]) -> B:

@@ -42,16 +42,10 @@ async def _write(send: Send, blocks: Sequence[bytes], last: bool = False) -> Non
             await asyncio.sleep(0)
 
 
-async def _cancel_when_dropped(samples: Samples, receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    samples.cancel()
-
-
 class Reply(Response):
     def __init__(
         self,
-        run: AbstractAsyncContextManager[Samples],
+        run: Callable[[Receive], AbstractAsyncContextManager[Samples]],
         answer: Answer,
         metrics: Metrics,
         encoding: asyncio.Lock,
@@ -61,9 +55,8 @@ class Reply(Response):
         self._done: dict[int, Completion] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._run as samples:
+        async with self._run(receive) as samples:
             scope[REPLY_SIZE] = samples.order.size
-            watch = asyncio.create_task(_cancel_when_dropped(samples, receive))
             try:
                 if self._answer.body.stream:
                     scope[FAILURE_EVENTS] = self._failure
@@ -71,7 +64,6 @@ class Reply(Response):
                 else:
                     await self._whole(samples, send)
             finally:
-                watch.cancel()
                 self._done.clear()
 
     async def _updates(self, samples: Samples) -> AsyncIterator[tuple[int, Update]]:
