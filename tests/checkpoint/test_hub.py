@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.utils import filter_repo_objects
 
 import samebits as sb
@@ -33,7 +33,7 @@ def hub(tmp_path, monkeypatch):
             raise errors.RemoteEntryNotFoundError("404", response=mock.MagicMock())
         shutil.copy(remote / name, snapshot)
 
-    def download_snapshot(repo, revision, allow_patterns, tqdm_class):
+    def download_snapshot(repo, revision, allow_patterns, tqdm_class, local_files_only):
         if revision not in (None, "v1"):
             raise errors.RevisionNotFoundError("404", response=mock.MagicMock())
         for name in filter_repo_objects(
@@ -68,6 +68,16 @@ def test_a_revision_is_pinned_and_its_commit_is_reported_until_the_weights_chang
         sb.LLM(remote, "cpu", revision="v1")
 
 
+def test_offline_a_cached_commit_loads_without_the_hubs_list_of_its_files(tmp_path, monkeypatch):
+    commit = "c0ffee" * 6 + "0000"
+    tiny_model().save_pretrained(tmp_path / "models--someone--tiny" / "snapshots" / commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load("someone/tiny", CPU, revision=commit).state.revision == commit
+    with pytest.raises(FileNotFoundError, match=r"is not a folder or a cached model.*HF_HUB_OFFLINE is set"):
+        load("someone/other", CPU)
+
+
 def test_a_refused_config_downloads_no_weights(hub):
     remote, snapshot = hub
     with edited_json(remote / "config.json") as config:
@@ -92,6 +102,7 @@ def test_a_repository_without_safetensors_is_refused(hub):
     ],
 )
 def test_hub_errors_are_one_line(monkeypatch, error, message):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(files, "snapshot_download", mock.Mock(side_effect=error))
     with pytest.raises(OSError, match=f"^someone/tiny .*{message}.*$"):
         load("someone/tiny", CPU)

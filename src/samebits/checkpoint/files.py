@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -47,9 +47,15 @@ class _NoBar(tqdm):
 
 def _download_all_but_weights(repo: str, revision: str | None) -> Path:
     try:
-        return Path(
-            snapshot_download(repo, revision=revision, allow_patterns=_ALL_BUT_WEIGHTS, tqdm_class=_NoBar)
+        folder = snapshot_download(
+            repo,
+            revision=revision,
+            allow_patterns=_ALL_BUT_WEIGHTS,
+            tqdm_class=_NoBar,
+            # Even in offline mode, huggingface_hub 1.33 would ask the Hub for the files of a given commit.
+            local_files_only=constants.HF_HUB_OFFLINE,
         )
+        return Path(folder)
     except HFValidationError as error:
         raise FileNotFoundError(f"{repo} is not a folder, and does not have the form of a Hub id") from error
     except GatedRepoError as error:
@@ -61,7 +67,8 @@ def _download_all_but_weights(repo: str, revision: str | None) -> Path:
     except RevisionNotFoundError as error:
         raise FileNotFoundError(f"{repo} has no branch, tag or commit {revision!r}") from error
     except LocalEntryNotFoundError as error:
-        reason = " ".join(str(error.__cause__ or error).split())
+        cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else error.__cause__ or error
+        reason = " ".join(str(cause).split())
         raise FileNotFoundError(
             f"{repo} is not a folder or a cached model, and the Hub did not serve it: {reason}"
         ) from error
