@@ -2,14 +2,18 @@
 
 import time
 from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 import samebits as sb
+from samebits.integrations.vllm.refusals import PACK
 from tests.integrations.vllm_engine import FULL_DECODE_GRAPHS, SMALL, TOP, Engine, best_first, run
-from tests.support.checkpoints import CPU, save_tiny
+from tests.support.checkpoints import CPU, TINY, save_tiny, shuffle_tensors
+from tests.support.four_bit_checkpoints import FOUR_BIT, gptq, packed_int4, save_four_bit
+from tests.support.fp8_checkpoints import FORMATS, save_fp8
 from tests.support.moe_checkpoints import MIXTURES
 from tests.support.prompts import MODEL, random_prompts
 
@@ -34,6 +38,23 @@ FURTHER_OPTIONS = {
     "qwen2": _LAST_LAYER_WINDOWED,
     "qwen3": _LAST_LAYER_WINDOWED,
     "qwen3_moe": {"mlp_only_layers": [0], "norm_topk_prob": False},
+}
+# vLLM stacks FP8 modules only if each is a whole number of blocks tall.
+WIDE_HEADS = {"head_dim": 64}
+# vLLM takes only symmetric GPTQ, and only groups that divide a row.
+INT4_FORMATS = {
+    "gptq": FOUR_BIT["gptq"]._replace(config=gptq(sym=True)),
+    "awq": FOUR_BIT["awq"],
+    "compressed zeros": FOUR_BIT["compressed zeros"]._replace(
+        config=packed_int4(symmetric=False), write=partial(FOUR_BIT["compressed zeros"].write, size=128)
+    ),
+}
+PROJECTIONS = 4 * TINY["num_hidden_layers"]
+UNQUANTISED = ["embed_tokens", "lm_head"]
+# With packing forced, the matrices in our formats, and the modules whose matrices stay plain.
+PACKED = {
+    "llama": ({"PackedWeight": PROJECTIONS}, ["embed_tokens"]),
+    "qwen3_moe": ({"PackedWeight": PROJECTIONS + 1}, ["embed_tokens", "gate"]),
 }
 # These prompts are also run alone, so that steps of many sizes are padded.
 ALONE = [[0], [1], [2], [3]]
@@ -118,6 +139,73 @@ def test_a_pipeline_of_two_stages_on_the_cpu(tmp_path):
     check_on_cpu(tmp_path, "qwen3", pipeline_parallel_size=2)
 
 
+def save_pair(folder, family, form=None):
+    """Two checkpoints that differ in every tensor, quantised if `form` names a format."""
+    pair = []
+    for name in ("first", "second"):
+        model = save_tiny(folder / name, family, **FAMILIES[family], **(WIDE_HEADS if form else {}))
+        if name == "second":
+            shuffle_tensors(model)
+        if form in FORMATS:
+            model = save_fp8(model, folder / f"{name}-quantised", FORMATS[form])
+        elif form:
+            model = save_four_bit(model, folder / f"{name}-quantised", INT4_FORMATS[form])
+        pair.append(str(model))
+    return pair
+
+
+def assert_encoded(result, formats, plain):
+    for rank in result["ranks"]:
+        assert (rank["formats"], rank["plain"]) == (formats, plain)
+        assert "call the worker's reload_weights" in rank["refusal"]
+
+
+def check_reloaded(folder, family, form=None, **options):
+    """The engine starts on one checkpoint and reloads another, whose bits it must then have."""
+    first, second = save_pair(folder, family, form)
+    result = run(first, CPU, random_prompts(4, ODD_VOCABULARY, 40), 4, ALONE, reload=second, **options)
+    assert_same_logprobs(result, reference(second, CPU))
+    return result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {"compilation_config": {"mode": 3, "compile_sizes": []}}), ("qwen3_moe", {})],
+    ids=["tied and compiled", "experts"],
+)
+def test_packed_weights_are_reloaded_on_the_cpu(tmp_path, family, options):
+    assert_encoded(check_reloaded(tmp_path, family, packed=True, **options), *PACKED[family])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "form", "kind", "options"),
+    [
+        ("qwen3", "fine-grained", "Fp8Weight", {}),
+        ("qwen2", "compressed static", "Fp8Weight", {"compilation_config": {"mode": 3, "compile_sizes": []}}),
+        ("qwen3", "compressed dynamic", "Fp8Weight", {}),
+        ("qwen2", "gptq", "Int4Weight", {}),
+        ("qwen3", "awq", "Int4Weight", {}),
+        ("mistral", "compressed zeros", "Int4Weight", {}),
+    ],
+)
+def test_quantised_weights_are_reloaded_on_the_cpu(tmp_path, family, form, kind, options):
+    result = check_reloaded(tmp_path, family, form, **options)
+    assert_encoded(result, {kind: PROJECTIONS}, UNQUANTISED)
+
+
+@pytest.mark.slow
+def test_packing_changes_no_bit_across_two_ranks_on_the_cpu(tmp_path):
+    first, second = save_pair(tmp_path, "qwen3_moe")
+    job = CPU, random_prompts(3, ODD_VOCABULARY, 20), 4
+    packed = run(first, *job, packed=True, reload=second, tensor_parallel_size=2)
+    plain = run(second, *job, packed=True, additional_config={PACK: False}, tensor_parallel_size=2)
+    assert [rank["formats"] for rank in plain["ranks"]] == [{}, {}]
+    assert_encoded(packed, *PACKED["qwen3_moe"])
+    assert (packed["together"], packed["scores"]) == (plain["together"], plain["scores"])
+
+
 @pytest.mark.gpu
 @pytest.mark.real_model
 @pytest.mark.xdist_group("vllm")
@@ -129,6 +217,8 @@ class TestOnAGpu:
         ("llama", "full decode graphs"),
         ("qwen3_moe", "full decode graphs"),
     )
+    # Each of these starts on one checkpoint and reloads another. The first is packed.
+    RELOADED = (("qwen3_moe", None), ("qwen3", "awq"))
     SECONDS = 420
 
     @pytest.fixture(scope="class")
@@ -137,15 +227,25 @@ class TestOnAGpu:
         return {"llama": MODEL} | {n: save_tiny(tmp_path_factory.mktemp(n), n, **o) for n, o in tiny.items()}
 
     @pytest.fixture(scope="class")
-    def engines(self, models):
+    def pairs(self, tmp_path_factory):
+        return {case: save_pair(tmp_path_factory.mktemp("pair"), *case) for case in self.RELOADED}
+
+    @pytest.fixture(scope="class")
+    def engines(self, models, pairs):
         """There are more prompts than vLLM runs at once, and the longest are cut into chunks."""
         prompts = random_prompts(20, ODD_VOCABULARY, 150)
+        graphs = GRAPH_MODES["full decode graphs"]
         with ExitStack() as stack:
             yield {
                 (name, mode): stack.enter_context(
                     Engine(models[name], GPU, prompts, 12, ALONE, **GRAPH_MODES[mode])
                 )
                 for name, mode in self.CASES
+            } | {
+                (name, form): stack.enter_context(
+                    Engine(first, GPU, prompts, 12, ALONE, packed=not form, reload=second, **graphs)
+                )
+                for (name, form), (first, second) in pairs.items()
             }
 
     @pytest.fixture(scope="class")
@@ -164,3 +264,11 @@ class TestOnAGpu:
         assert_same_logprobs(result, references[name])
         steps = result["setup"]["steps"]
         assert steps.get("FULL") and steps.get("PIECEWISE" if mode == "default" else "NONE"), steps
+
+    @pytest.mark.parametrize(("name", "form"), RELOADED)
+    def test_captured_graphs_read_reloaded_weights_in_our_formats(self, engines, pairs, deadline, name, form):
+        llm = reference(pairs[name, form][1], GPU)
+        result = engines[name, form].result(max(deadline - time.monotonic(), 1))
+        assert_encoded(result, *(({"Int4Weight": PROJECTIONS}, UNQUANTISED) if form else PACKED[name]))
+        assert_same_logprobs(result, llm)
+        assert result["setup"]["steps"].get("FULL")

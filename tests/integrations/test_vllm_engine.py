@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from samebits.integrations.vllm import BACKEND
 from tests.integrations.vllm_engine import FULL_DECODE_GRAPHS, run
 from tests.support.checkpoints import CPU, TINY, edited_tensors, save_tiny
+from tests.support.four_bit_checkpoints import FOUR_BIT, save_four_bit
 from tests.support.moe_checkpoints import MIXTURES
 from tests.support.prompts import MODEL, random_prompts
 
@@ -183,3 +184,11 @@ def test_a_lora_adapter_reaches_every_projection(tmp_path):
 def test_tensor_parallelism_across_two_processes(tmp_path, family):
     """The ops run in the workers, so none is counted here."""
     check_tiny(save_tiny(tmp_path, family, **MIXTURES.get(family, {})), CPU, {}, tensor_parallel_size=2)
+
+
+@pytest.mark.slow
+def test_int4_weights_across_two_processes(tmp_path):
+    plain = save_tiny(tmp_path / "plain", "qwen3")
+    folder = save_four_bit(plain, tmp_path / "int4", FOUR_BIT["awq"])
+    result = check_tiny(folder, CPU, {}, like=plain, tensor_parallel_size=2)
+    assert [rank["formats"] for rank in result["ranks"]] == [{"Int4Weight": 4 * LAYERS}] * 2

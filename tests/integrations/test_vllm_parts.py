@@ -11,8 +11,9 @@ import torch
 
 import samebits as sb
 from samebits.integrations.vllm.logprobs import token_logprobs
+from samebits.integrations.vllm.packed_parameter import PackedParameter, with_spare_table
 from samebits.integrations.vllm.paged import Step, attend
-from samebits.integrations.vllm.refusals import check_settings
+from samebits.integrations.vllm.refusals import PACK, check_settings, needs_vllms_layout
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.caches import ints, plain_attention, random_sequence
 
@@ -32,12 +33,15 @@ def test_the_entry_point_leaves_other_releases_alone(monkeypatch):
     assert added == ["0.36.1+cu130"]
 
 
-def settings(method=None, offload=0, group=0, rope="default", length=4096, version="0.36.0", invariant=True):
+def settings(
+    method=None, offload=0, group=0, rope="default", length=4096, version="0.36.0", invariant=True, pack=True
+):
     text = Fields(rope_parameters={"rope_type": rope}, max_position_embeddings=2048)
     config = Fields(
         speculative_config=method and Fields(method=method),
         offload_config=Fields(uva=Fields(cpu_offload_gb=offload), prefetch=Fields(offload_group_size=group)),
         model_config=Fields(hf_text_config=text, max_model_len=length),
+        additional_config={PACK: pack},
     )
     return config, version, invariant
 
@@ -49,6 +53,7 @@ def settings(method=None, offload=0, group=0, rope="default", length=4096, versi
         ({"version": "0.36.2"}, {"version": "0.37.0"}, "0.37.0"),
         ({"method": "ngram"}, {"method": "eagle3"}, "eagle3"),
         ({}, {"offload": 4}, "cpu_offload_gb"),
+        ({"pack": False}, {"pack": "false"}, "samebits_pack is 'false'"),
         ({}, {"group": 2}, "offload_group_size"),
         ({"rope": "dynamic", "length": 2048}, {"rope": "dynamic", "length": 2049}, "at most 2048"),
     ],
@@ -57,6 +62,79 @@ def test_refusals_name_the_setting(served, refused, message):
     check_settings(*settings(**served))
     with pytest.raises((ValueError, RuntimeError), match=message):
         check_settings(*settings(**refused))
+
+
+@pytest.mark.parametrize(
+    ("part", "field", "value", "name"),
+    [
+        (None, "lora_config", Fields(), "enable_lora"),
+        (None, "weight_transfer_config", Fields(), "weight_transfer_config"),
+        ("model_config", "enable_sleep_mode", True, "enable_sleep_mode"),
+        ("parallel_config", "worker_extension_cls", "trainer.Extension", "worker_extension_cls"),
+        ("parallel_config", "distributed_executor_backend", "external_launcher", "external_launcher"),
+        ("load_config", "load_format", "ipc_cache", "ipc_cache"),
+    ],
+)
+def test_weights_keep_vllms_layout_where_other_code_writes_them(part, field, value, name):
+    config = Fields(
+        lora_config=None,
+        weight_transfer_config=None,
+        model_share_config=None,
+        additional_config={},
+        model_config=Fields(enable_sleep_mode=False, enable_cumem_allocator=False),
+        load_config=Fields(load_format="auto"),
+        parallel_config=Fields(
+            worker_extension_cls="",
+            distributed_executor_backend="mp",
+            enable_expert_parallel=False,
+            data_parallel_size=1,
+        ),
+    )
+    assert needs_vllms_layout(config, "auto") is None
+    assert needs_vllms_layout(config, "direct") == "VLLM_RELOAD_MODE=direct"
+    setattr(getattr(config, part) if part else config, field, value)
+    assert name in needs_vllms_layout(config, "auto")
+
+
+class TestPackedParameter:
+    @pytest.fixture
+    def values(self, device):
+        return torch.randn(64, 1024, device=device).bfloat16()
+
+    @pytest.fixture
+    def module(self, values):
+        module = torch.nn.Module()
+        module.register_parameter("weight", PackedParameter(with_spare_table(sb.pack(values))))
+        return module
+
+    def test_new_values_land_in_the_memory_that_graphs_read(self, module, values):
+        """They need a longer table than `pack` gave the old ones."""
+        before, new = module.weight.packed.parts(), values.roll(1)
+        new[:12, 0] = 0
+        assert len(sb.pack(new).parts().table) > len(sb.pack(values).parts().table)
+        module.weight.data.copy_(new)
+        assert module.weight.packed.parts() is before
+        assert_same_bits(module.weight.packed.unpack(), new)
+
+    def test_values_that_do_not_fit_change_nothing(self, module, values):
+        with pytest.raises(RuntimeError, match="too many zeros or outliers"):
+            module.weight.copy_(values.relu())
+        with pytest.raises(ValueError, match=r"has shape \[8, 1024\]"):
+            module.weight.copy_(values[:8])
+        assert_same_bits(module.weight.packed.unpack(), values)
+
+    @pytest.mark.parametrize(
+        "use",
+        [
+            lambda module: module.weight.data.mul_(2),
+            lambda module: module.weight.data.narrow(0, 0, 8),
+            lambda module: setattr(module.weight, "data", torch.ones(1)),
+            lambda module: module.state_dict(),
+        ],
+    )
+    def test_any_other_use_says_how_to_turn_packing_off(self, module, use):
+        with pytest.raises(RuntimeError, match=PACK):
+            use(module)
 
 
 def new_cache(device, dtype=torch.bfloat16, by_token=True):

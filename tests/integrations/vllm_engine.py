@@ -46,17 +46,22 @@ FULL_DECODE_GRAPHS = {
 # How many of the likeliest tokens are reported at each position.
 TOP = 3
 LOG_LINES = 100
+PACK_EVERYTHING = "SAMEBITS_TEST_PACK_EVERYTHING"
 
 
 class Engine:
     """Starts at once, so that several can run side by side. Each of `batches` lists `prompts` by index."""
 
-    def __init__(self, model, device, prompts, tokens, batches=(), **options):
+    def __init__(self, model, device, prompts, tokens, batches=(), packed=False, **options):
+        """`options` are vLLM's, and these: a LoRA `adapter`, a model to `reload` before any prompt is run,
+        and `packed`, which packs matrices of any size.
+        """
         self.folder = tempfile.TemporaryDirectory()
         self.log, self.output = (Path(self.folder.name, name) for name in ("log.txt", "result.json"))
         job = json.dumps([str(model), device.type, prompts, tokens, batches, options])
         command = [sys.executable, "-X", "faulthandler", "-m", __name__, job, self.output]
         environment = os.environ | ENVIRONMENT | (ON_CPU if device.type == "cpu" else {})
+        environment |= {PACK_EVERYTHING: "1"} if packed else {}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
 
@@ -100,7 +105,7 @@ def _watch(step):
         step()
     calls = Counter(call.args[0]._name for call in ops.call_args_list)
     calls["fused norms"] = sum(call.kwargs.get("norm") is not None for call in linear.call_args_list)
-    return {"calls": +calls, "head_rows": linear.call_args and len(linear.call_args.args[1])}
+    return {"calls": +calls, "head_rows": linear.call_args and linear.call_args.args[1].shape[0]}
 
 
 def _count_graphs():
@@ -116,6 +121,25 @@ def _count_graphs():
 
     CudaGraphManager.dispatch = counted
     return counts
+
+
+def _inspect(model):
+    """A rank's matrices in our formats, the plain ones that it has left, and what `load_weights` says."""
+    from samebits.integrations.vllm.operands import encoded
+
+    formats = Counter(type(p.weight).__name__ for m in model.modules() for p in encoded(m).values())
+    plain = [
+        name.split(".")[-2]
+        for name, p in model.named_parameters()
+        if name.endswith("weight") and p.dim() > 1 and type(p).__name__ != "PackedParameter"
+    ]
+    refusal = None
+    if formats:
+        try:
+            model.load_weights([])
+        except RuntimeError as error:
+            refusal = str(error)
+    return {"formats": dict(formats), "plain": sorted(set(plain)), "refusal": refusal}
 
 
 def best_first(pairs):
@@ -136,7 +160,7 @@ def _serve(model, device, prompts, tokens, batches, options):
     import vllm
     from vllm.lora.request import LoRARequest
 
-    adapter = options.pop("adapter", None)
+    adapter, reload = options.pop("adapter", None), options.pop("reload", None)
     llm = vllm.LLM(model, **SMALL | options)
     compilation = llm.llm_engine.vllm_config.compilation_config
     print(f"Started in {time.monotonic() - started:.0f} s.", flush=True)
@@ -159,6 +183,11 @@ def _serve(model, device, prompts, tokens, batches, options):
     def answers(done):
         return [[[t, at[t].logprob] for t, at in zip(d.token_ids, d.logprobs, strict=True)] for d in done]
 
+    if reload:
+        # Compiled code and graphs have run on the old weights by the time that they are replaced.
+        complete([0])
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": reload})
+        llm.reset_prefix_cache()
     together, apart = complete(range(len(prompts))), []
     for turn, batch in enumerate(batches):
         if turn % 2:
@@ -178,6 +207,7 @@ def _serve(model, device, prompts, tokens, batches, options):
         ],
         "prompt_top": [_top(request.prompt_logprobs[1:]) for request in scored],
         **_watch(lambda: generate([[1, 2, 3]], [{"max_tokens": 1}])),
+        "ranks": llm.apply_model(_inspect),
         "setup": {
             "compile": compilation.mode.name,
             "graphs": compilation.cudagraph_mode.name,
@@ -191,6 +221,11 @@ def _serve(model, device, prompts, tokens, batches, options):
 if __name__ == "__mp_main__" and os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
     # This is one of vLLM's worker processes, which needs the stand-ins before it imports the rest of vLLM.
     import tests.integrations.vllm_on_cpu  # noqa: F401
+
+if __name__ in ("__main__", "__mp_main__") and os.environ.get(PACK_EVERYTHING):
+    from tests.support.engines import packing_everything
+
+    packing_everything().start()
 
 if __name__ == "__main__":
     Path(sys.argv[2]).write_text(json.dumps(_serve(*json.loads(sys.argv[1]))))

@@ -30,6 +30,7 @@ vllm.platforms._current_platform = Platform()
 
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.determinism import batch_invariant
+from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
@@ -44,6 +45,17 @@ def _route(router, hidden_states, router_logits, *args, **kwargs):
     return sb.route(router_logits, router.top_k, renormalize=router.renormalize)
 
 
+class UnusedFp8Kernel:
+    """vLLM picks a kernel as it builds an FP8 layer, and few CPUs have one. The plugin never calls it."""
+
+    def __init__(self, *args, **kwargs):
+        pass
+
+    def input_quant_key(self):
+        return None
+
+
+linear_kernels.choose_scaled_mm_linear_kernel = lambda *args, **kwargs: UnusedFp8Kernel
 # It would send torch's own ops to Triton kernels.
 batch_invariant.enable_batch_invariant_mode = lambda: None
 torch.ops._C.init_cpu_memory_env = lambda nodes: None

@@ -17,17 +17,17 @@ def pack_weights(weights: Weights) -> None:
     for layer in weights.layers:
         pack_layer(layer)
     tied = weights.head.weight is weights.embedding
-    _pack_field(weights.head, "weight")
+    pack_field(weights.head, "weight")
     if tied:
         object.__setattr__(weights, "embedding", weights.head.weight)
     elif isinstance(weights.head.weight, PackedWeight):
         # A lookup is one kernel either way, so the memory is saved at no cost.
-        _pack_field(weights, "embedding")
+        pack_field(weights, "embedding")
     torch.cuda.empty_cache()
 
 
 def pack_layer(layer: Layer) -> Layer:
-    packed = [_pack_field(projection, "weight") for projection in _projections(layer)]
+    packed = [pack_field(projection, "weight") for projection in _projections(layer)]
     if any(packed):
         torch.cuda.empty_cache()
     return layer
@@ -52,7 +52,7 @@ def _projections(record: Any) -> Iterator[Projection]:
             yield from _projections(value)
 
 
-def _pack_field(record: Any, field: str) -> bool:
+def pack_field(record: Any, field: str) -> bool:
     """The record itself is changed, so that whoever else holds it does not keep the plain tensor alive."""
     weight = getattr(record, field)
     if not isinstance(weight, torch.Tensor) or weight.dtype != torch.bfloat16:

@@ -1,6 +1,6 @@
 """One of vLLM's decoder layers as the weights and the context of our block.
 
-A part that is quantised, has a LoRA adapter or ends in a collective is still called as vLLM's module.
+A part that runs on vLLM's kernels, has a LoRA adapter or ends in a collective is called as vLLM's module.
 """
 
 from dataclasses import replace
@@ -10,7 +10,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 
-from samebits.integrations.vllm.layers import has_our_experts, is_our_linear
+from samebits.integrations.vllm.layers import EXPERT_WEIGHTS, has_our_experts, is_our_linear
 from samebits.integrations.vllm.operands import PDL, as_norm, as_projection
 from samebits.models.layers.attention import AttentionSpec, AttentionWeights
 from samebits.models.layers.block import block
@@ -43,6 +43,14 @@ def mlp_of(layer: Any) -> Any:
     return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
 
 
+def linears_of(layer: Any) -> dict[tuple[str, str], Any]:
+    """A layer's dense projections, by the fields of `Layer` that lead to each."""
+    found = {("mixer", "qkv"): layer.self_attn.qkv_proj, ("mixer", "out"): layer.self_attn.o_proj}
+    if hasattr(mlp := mlp_of(layer), "gate_up_proj"):
+        found |= {("mlp", "gate_up"): mlp.gate_up_proj, ("mlp", "down"): mlp.down_proj}
+    return found
+
+
 def _is_one_linear(module: Any) -> bool:
     """Whether calling the module is our `linear` on its weight, with no collective."""
     if not is_our_linear(module):
@@ -62,7 +70,7 @@ def is_plain_mixture(mlp: Any) -> bool:
 
 
 def _projection(module: Any) -> Any:
-    return as_projection(module.weight, module.bias) if _is_one_linear(module) else module
+    return as_projection(module, module.bias) if _is_one_linear(module) else module
 
 
 def _call(module: Any, x: torch.Tensor) -> torch.Tensor:
@@ -113,7 +121,7 @@ class LayerContext(Context):
             return MlpWeights(_projection(module.gate_up_proj), _projection(module.down_proj))
         if isinstance(self.spec.mlp, MixtureSpec):
             experts = module.experts.routed_experts
-            gate_up, down = as_projection(experts.w13_weight), as_projection(experts.w2_weight)
+            gate_up, down = (as_projection(experts, name=name) for name in EXPERT_WEIGHTS)
             return MixtureWeights(_projection(module.gate), gate_up, down)
         return module
 

@@ -14,7 +14,7 @@ from samebits.integrations.vllm.backend import Impl
 from samebits.integrations.vllm.context import LayerContext, is_plain_mixture, mlp_of
 from samebits.integrations.vllm.layers import is_plain
 from samebits.integrations.vllm.operands import OPS, as_norm, as_projection
-from samebits.models.spec import RopeSpec, Spec
+from samebits.models.spec import Projection, RopeSpec, Spec
 
 # By `model_type`, what each family's class names start with.
 _PREFIXES = {
@@ -97,8 +97,10 @@ def _logits(
     processor: Any, hidden_states: torch.Tensor, lm_head: Any, bias: Any, skip_gather: bool = False
 ) -> torch.Tensor:
     """The rows that pad vLLM's vocabulary are left out, since their number would change `linear`'s sums."""
-    rows = slice(processor.org_vocab_size)
-    head = as_projection(lm_head.weight.data[rows], None if bias is None else bias.data[rows])
+    rows, head = slice(processor.org_vocab_size), as_projection(lm_head, bias)
+    # A head that has such rows is never packed.
+    if isinstance(head.weight, torch.Tensor):
+        head = Projection(head.weight[rows], None if head.bias is None else head.bias[rows])
     return OPS.project(hidden_states, head, out_dtype=processor.head_dtype)
 
 
@@ -112,11 +114,8 @@ def _fuse_head(model: Any, vllm_config: Any) -> None:
     processor._get_logits = MethodType(_logits, processor)
 
 
-def fuse(model: Any, vllm_config: Any) -> int:
-    """Put the block in every decoder layer of a model that `take_over` has been through, and say how many.
-
-    Raises `NotFusedError`, with nothing changed, if the block does not fit the model.
-    """
+def find_layers(model: Any, vllm_config: Any) -> tuple[Any, dict[int, Any], Spec]:
+    """The decoder, its layers by index, and its spec. Raises `NotFusedError` if the block does not fit."""
     decoder = next((module for module in model.modules() if _is(module, "Model")), None)
     if decoder is None:
         raise NotFusedError("it is not of a fused family")
@@ -124,7 +123,15 @@ def fuse(model: Any, vllm_config: Any) -> int:
     layers = {index: layer for index, layer in enumerate(decoder.layers) if list(layer.children())}
     for layer in layers.values():
         _check_layer(layer)
-    spec = _read_spec(decoder, vllm_config.model_config)
+    return decoder, layers, _read_spec(decoder, vllm_config.model_config)
+
+
+def fuse(model: Any, vllm_config: Any) -> list[Any]:
+    """Put the block in every decoder layer of a model that `take_over` has been through, and return those.
+
+    Raises `NotFusedError`, with nothing changed, if the block does not fit the model.
+    """
+    decoder, layers, spec = find_layers(model, vllm_config)
     native = type(decoder).__module__.startswith("vllm.")
     first = next(iter(layers.values()))
 
@@ -150,4 +157,4 @@ def fuse(model: Any, vllm_config: Any) -> int:
     else:
         decoder.rotary_emb.forward = _no_position_embeddings
     _fuse_head(model, vllm_config)
-    return len(layers)
+    return list(layers.values())

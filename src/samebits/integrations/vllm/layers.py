@@ -23,11 +23,12 @@ from samebits.ops.experts.op import experts
 
 # By vLLM's names. Its "swigluoai" interleaves gate and up rows, where ours has the gate rows first.
 ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
+EXPERT_WEIGHTS = ("w13_weight", "w2_weight")
 
 
 class LinearMethod(UnquantizedLinearMethod):
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return OPS.project(x, as_projection(layer.weight, bias))
+        return OPS.project(x, as_projection(layer, bias))
 
 
 def is_plain(layer: Any) -> bool:
@@ -43,9 +44,9 @@ def is_our_linear(layer: Any) -> bool:
 
 
 def _take_linear(layer: Any) -> bool:
-    if taken := is_plain(layer):
+    if is_plain(layer):
         layer.quant_method = LinearMethod()
-    return taken
+    return is_our_linear(layer)
 
 
 def _norm(norm: Any, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
@@ -64,7 +65,7 @@ def _take_norm(norm: Any) -> bool:
 
 def _head(processor: Any, lm_head: Any, hidden_states: torch.Tensor, embedding_bias: Any) -> torch.Tensor:
     if is_plain(lm_head) and hidden_states.dtype == lm_head.weight.dtype:
-        head = as_projection(lm_head.weight, embedding_bias)
+        head = as_projection(lm_head, embedding_bias)
         return OPS.project(hidden_states, head, out_dtype=processor.head_dtype)
     return LogitsProcessor._apply_head(processor, lm_head, hidden_states, embedding_bias)
 
@@ -80,10 +81,11 @@ def _experts(
 ) -> torch.Tensor:
     """vLLM's runner routes the tokens, runs any `shared` experts, and hides all this from torch.compile."""
     biased = layer.moe_config.has_bias
+    gate_up, down = (as_projection(layer, name=name).weight for name in EXPERT_WEIGHTS)
     return experts(
         x,
-        layer.w13_weight,
-        layer.w2_weight,
+        gate_up,
+        down,
         topk_weights,
         # A padding row has ids of -1.
         topk_ids.clamp(min=0),

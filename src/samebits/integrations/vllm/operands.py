@@ -15,8 +15,16 @@ PDL = "early"
 OPS = Ops(PDL)
 
 
-def as_projection(weight: Any, bias: Any = None) -> Projection:
-    return Projection(weight.data, None if bias is None else bias.data)
+def encoded(module: Any) -> dict[str, Projection]:
+    """A module's packed or quantised matrices, by the names that their plain parameters would have."""
+    return getattr(module, "samebits_encoded", {})
+
+
+def as_projection(module: Any, bias: Any = None, name: str = "weight") -> Projection:
+    bias = None if bias is None else bias.data
+    if (stored := encoded(module).get(name)) is not None:
+        return Projection(stored.weight, bias, stored.x_scale)
+    return Projection(getattr(module, name).data, bias)
 
 
 def as_norm(module: Any) -> Norm:

@@ -1,4 +1,4 @@
-"""The settings of vLLM that the plugin cannot serve."""
+"""The settings of vLLM that the plugin cannot serve, or can serve only with weights in vLLM's layout."""
 
 from typing import Any
 
@@ -6,6 +6,21 @@ from samebits.integrations.vllm import RELEASE, fits
 
 # These find drafts in the text. A draft model has rows that must skip the cache, which stores every token.
 LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
+# The key of `additional_config` that turns packing off.
+PACK = "samebits_pack"
+# These loaders give the weights as a checkpoint has them, in memory that is the worker's own.
+_LOAD_FORMATS = (
+    "auto",
+    "dummy",
+    "fastsafetensors",
+    "hf",
+    "instanttensor",
+    "mistral",
+    "npcache",
+    "pt",
+    "runai_streamer",
+    "safetensors",
+)
 
 
 def check_settings(config: Any, version: str, invariant: bool) -> None:
@@ -26,6 +41,7 @@ def check_settings(config: Any, version: str, invariant: bool) -> None:
         raise ValueError(
             "cpu_offload_gb or offload_group_size is set; samebits needs weights that stay on the GPU"
         )
+    wants_packing(config)
     model = config.model_config
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "dynamic":
@@ -35,3 +51,31 @@ def check_settings(config: Any, version: str, invariant: bool) -> None:
                 f"max_model_len is {model.max_model_len}; with samebits it must be at most {trained}, past "
                 "which dynamic RoPE follows the batch's longest sequence"
             )
+
+
+def wants_packing(config: Any) -> bool:
+    wanted = config.additional_config.get(PACK, True) if isinstance(config.additional_config, dict) else False
+    if not isinstance(wanted, bool):
+        raise ValueError(f"additional_config's {PACK} is {wanted!r}; it must be true or false")
+    return wanted
+
+
+def needs_vllms_layout(config: Any, reload_mode: str) -> str | None:
+    """The setting, if any, under which other code reads or writes the weights where vLLM put them."""
+    parallel, load_format = config.parallel_config, config.load_config.load_format
+    settings = {
+        "enable_lora": config.lora_config is not None,
+        "enable_sleep_mode": config.model_config.enable_sleep_mode,
+        "enable_cumem_allocator": config.model_config.enable_cumem_allocator,
+        "weight_transfer_config": config.weight_transfer_config is not None,
+        "model_share_config": config.model_share_config is not None,
+        # With either of these two, a trainer usually calls the model's `load_weights` itself.
+        "worker_extension_cls": bool(parallel.worker_extension_cls),
+        "the external_launcher executor": parallel.distributed_executor_backend == "external_launcher",
+        "expert or data parallelism": parallel.enable_expert_parallel or parallel.data_parallel_size > 1,
+        "VLLM_RELOAD_MODE=direct": reload_mode == "direct",
+        f"load_format {load_format!r}": load_format not in _LOAD_FORMATS,
+        # The formats could not be added to the key of the compile cache.
+        "an additional_config that is not a dict": not isinstance(config.additional_config, dict),
+    }
+    return next((name for name, present in settings.items() if present), None)

@@ -1,5 +1,6 @@
 """The worker that selects all of the plugin: vLLM's own, with our kernels put in the model that it loads."""
 
+from collections import Counter
 from itertools import product
 from typing import Any
 
@@ -14,8 +15,12 @@ from samebits.integrations.vllm.backend import Impl
 from samebits.integrations.vllm.families import NotFusedError, fuse
 from samebits.integrations.vllm.layers import take_over
 from samebits.integrations.vllm.logprobs import replace_log_softmax
+from samebits.integrations.vllm.operands import encoded
+from samebits.integrations.vllm.packing import pack_model
 from samebits.integrations.vllm.paged import Step
-from samebits.integrations.vllm.refusals import check_settings
+from samebits.integrations.vllm.quantised import taking_quantised
+from samebits.integrations.vllm.refusals import check_settings, needs_vllms_layout, wants_packing
+from samebits.integrations.vllm.updates import guard_updates
 from samebits.ops.launch import cdiv, compile_ahead
 from samebits.ops.sample import sample
 
@@ -40,14 +45,31 @@ class Worker(gpu_worker.Worker):
         super().__init__(vllm_config, *args, **kwargs)
 
     def load_model(self, **options: Any) -> None:
-        super().load_model(**options)
-        ours, theirs = take_over(self.get_model())
+        with taking_quantised(self.vllm_config):
+            super().load_model(**options)
+        model = self.get_model()
+        ours, theirs = take_over(model)
         ours["attention"] = len(self._attention_layers())
         try:
-            ours["fused decoder"] = fuse(self.get_model(), self.vllm_config)
+            layers = fuse(model, self.vllm_config)
         except NotFusedError as reason:
             logger.info("The model's decoder layers are not fused, because %s.", reason)
+        else:
+            ours["fused decoder"] = len(layers)
+            self._pack(layers)
         logger.info("Layers on samebits: %s. Left to vLLM: %s.", dict(ours), dict(theirs))
+        formats = Counter(type(p.weight).__name__ for m in model.modules() for p in encoded(m).values())
+        if formats:
+            logger.info("Matrices in samebits' formats: %s.", dict(formats))
+            guard_updates(model)
+            # The compiled code reads other tensors, so it needs another key in the compile cache.
+            self.vllm_config.additional_config["samebits"] = f"worker with {dict(formats)}"
+
+    def _pack(self, layers: list[Any]) -> None:
+        if setting := needs_vllms_layout(self.vllm_config, envs.VLLM_RELOAD_MODE):
+            logger.info("No weights are packed, because of %s.", setting)
+        elif wants_packing(self.vllm_config):
+            pack_model(self.get_model(), layers)
 
     def compile_or_warm_up_model(self) -> Any:
         """Our kernels compile side by side first, where vLLM's warm-up would meet a few of them in turn."""
