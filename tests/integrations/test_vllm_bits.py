@@ -184,7 +184,7 @@ def test_packed_weights_are_reloaded_on_the_cpu(tmp_path, family, options):
     [
         ("qwen3", "fine-grained", "Fp8Weight", {}),
         ("qwen2", "compressed static", "Fp8Weight", {"compilation_config": {"mode": 3, "compile_sizes": []}}),
-        ("qwen3", "compressed dynamic", "Fp8Weight", {}),
+        ("qwen3", "compressed dynamic", "Fp8Weight", {"load_format": "dummy"}),
         ("qwen2", "gptq", "Int4Weight", {}),
         ("qwen3", "awq", "Int4Weight", {}),
         ("mistral", "compressed zeros", "Int4Weight", {}),

@@ -99,7 +99,8 @@ def test_weights_keep_vllms_layout_where_other_code_writes_them(part, field, val
 class TestPackedParameter:
     @pytest.fixture
     def values(self, device):
-        return torch.randn(64, 1024, device=device).bfloat16()
+        """None of these needs the table."""
+        return (1 + torch.rand(128, 1024, device=device)).bfloat16()
 
     @pytest.fixture
     def module(self, values):
@@ -110,7 +111,7 @@ class TestPackedParameter:
     def test_new_values_land_in_the_memory_that_graphs_read(self, module, values):
         """They need a longer table than `pack` gave the old ones."""
         before, new = module.weight.packed.parts(), values.roll(1)
-        new[:12, 0] = 0
+        new[:40, 0] = 0
         assert len(sb.pack(new).parts().table) > len(sb.pack(values).parts().table)
         module.weight.data.copy_(new)
         assert module.weight.packed.parts() is before
@@ -118,7 +119,7 @@ class TestPackedParameter:
 
     def test_values_that_do_not_fit_change_nothing(self, module, values):
         with pytest.raises(RuntimeError, match="too many zeros or outliers"):
-            module.weight.copy_(values.relu())
+            module.weight.copy_((values - 1.5).relu())
         with pytest.raises(ValueError, match=r"has shape \[8, 1024\]"):
             module.weight.copy_(values[:8])
         assert_same_bits(module.weight.packed.unpack(), values)

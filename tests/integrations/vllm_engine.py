@@ -186,6 +186,7 @@ def _serve(model, device, prompts, tokens, batches, options):
     if reload:
         # Compiled code and graphs have run on the old weights by the time that they are replaced.
         complete([0])
+        llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
         llm.collective_rpc("reload_weights", kwargs={"weights_path": reload})
         llm.reset_prefix_cache()
     together, apart = complete(range(len(prompts))), []

@@ -100,7 +100,9 @@ FOUR_BIT = {
     "gptq static": Format(
         gptq(group_size=96, desc_act=True, static_groups=True), partial(random_int4, gptq_tensors, size=96)
     ),
-    "awq": Format(awq(group_size=64, version="GEMM"), partial(random_int4, awq_tensors, size=64)),
+    "awq": Format(
+        awq(group_size=64, version="GEMM", zero_point=True), partial(random_int4, awq_tensors, size=64)
+    ),
     "compressed int4": Format(packed_int4(actorder="weight"), partial(_compressed, symmetric=True)),
     "compressed zeros": Format(packed_int4(symmetric=False, group_size=256), partial(_compressed, size=256)),
     "compressed nvfp4": Format(packed_nvfp4(NVFP4), partial(random_nvfp4, "compressed")),

@@ -13,6 +13,7 @@ from vllm import envs
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import base_loader
 
 from samebits.checkpoint.config import read_names
@@ -109,7 +110,8 @@ def _take(model: Any, vllm_config: Any) -> str:
 
 
 def _left_to_vllm(model: Any) -> set[str]:
-    methods = {type(m.quant_method) for m in model.modules() if isinstance(m, LinearBase | RoutedExperts)}
+    kinds = LinearBase, ParallelLMHead, RoutedExperts
+    methods = {type(m.quant_method) for m in model.modules() if isinstance(m, kinds)}
     return {m.__name__ for m in methods - {QuantisedMethod} if not m.__name__.startswith("Unquantized")}
 
 
