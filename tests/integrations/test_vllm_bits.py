@@ -9,8 +9,15 @@ import pytest
 import torch
 
 import samebits as sb
-from samebits.integrations.vllm.refusals import PACK
-from tests.integrations.vllm_engine import FULL_DECODE_GRAPHS, SMALL, TOP, Engine, best_first, run
+from tests.integrations.vllm_engine import (
+    FULL_DECODE_GRAPHS,
+    IN_OUR_FORMATS,
+    SMALL,
+    TOP,
+    Engine,
+    best_first,
+    run,
+)
 from tests.support.checkpoints import CPU, TINY, save_tiny, shuffle_tensors
 from tests.support.four_bit_checkpoints import FOUR_BIT, gptq, packed_int4, save_four_bit
 from tests.support.fp8_checkpoints import FORMATS, save_fp8
@@ -163,7 +170,8 @@ def assert_encoded(result, formats, plain):
 def check_reloaded(folder, family, form=None, **options):
     """The engine starts on one checkpoint and reloads another, whose bits it must then have."""
     first, second = save_pair(folder, family, form)
-    result = run(first, CPU, random_prompts(4, ODD_VOCABULARY, 40), 4, ALONE, reload=second, **options)
+    prompts = random_prompts(4, ODD_VOCABULARY, 40)
+    result = run(first, CPU, prompts, 4, ALONE, reload=second, **IN_OUR_FORMATS, **options)
     assert_same_logprobs(result, reference(second, CPU))
     return result
 
@@ -199,8 +207,8 @@ def test_quantised_weights_are_reloaded_on_the_cpu(tmp_path, family, form, kind,
 def test_packing_changes_no_bit_across_two_ranks_on_the_cpu(tmp_path):
     first, second = save_pair(tmp_path, "qwen3_moe")
     job = CPU, random_prompts(3, ODD_VOCABULARY, 20), 4
-    packed = run(first, *job, packed=True, reload=second, tensor_parallel_size=2)
-    plain = run(second, *job, packed=True, additional_config={PACK: False}, tensor_parallel_size=2)
+    packed = run(first, *job, packed=True, reload=second, tensor_parallel_size=2, **IN_OUR_FORMATS)
+    plain = run(second, *job, packed=True, tensor_parallel_size=2)
     assert [rank["formats"] for rank in plain["ranks"]] == [{}, {}]
     assert_encoded(packed, *PACKED["qwen3_moe"])
     assert (packed["together"], packed["scores"]) == (plain["together"], plain["scores"])
@@ -234,7 +242,7 @@ class TestOnAGpu:
     def engines(self, models, pairs):
         """There are more prompts than vLLM runs at once, and the longest are cut into chunks."""
         prompts = random_prompts(20, ODD_VOCABULARY, 150)
-        graphs = GRAPH_MODES["full decode graphs"]
+        options = GRAPH_MODES["full decode graphs"] | IN_OUR_FORMATS
         with ExitStack() as stack:
             yield {
                 (name, mode): stack.enter_context(
@@ -243,7 +251,7 @@ class TestOnAGpu:
                 for name, mode in self.CASES
             } | {
                 (name, form): stack.enter_context(
-                    Engine(first, GPU, prompts, 12, ALONE, packed=not form, reload=second, **graphs)
+                    Engine(first, GPU, prompts, 12, ALONE, packed=not form, reload=second, **options)
                 )
                 for (name, form), (first, second) in pairs.items()
             }

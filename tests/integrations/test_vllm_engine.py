@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from samebits.integrations.vllm import BACKEND
-from tests.integrations.vllm_engine import FULL_DECODE_GRAPHS, run
+from tests.integrations.vllm_engine import FULL_DECODE_GRAPHS, IN_OUR_FORMATS, run
 from tests.support.checkpoints import CPU, TINY, edited_tensors, save_tiny
 from tests.support.four_bit_checkpoints import FOUR_BIT, save_four_bit
 from tests.support.moe_checkpoints import MIXTURES
@@ -190,5 +190,5 @@ def test_tensor_parallelism_across_two_processes(tmp_path, family):
 def test_int4_weights_across_two_processes(tmp_path):
     plain = save_tiny(tmp_path / "plain", "qwen3")
     folder = save_four_bit(plain, tmp_path / "int4", FOUR_BIT["awq"])
-    result = check_tiny(folder, CPU, {}, like=plain, tensor_parallel_size=2)
+    result = check_tiny(folder, CPU, {}, like=plain, tensor_parallel_size=2, **IN_OUR_FORMATS)
     assert [rank["formats"] for rank in result["ranks"]] == [{"Int4Weight": 4 * LAYERS}] * 2

@@ -13,7 +13,7 @@ import samebits as sb
 from samebits.integrations.vllm.logprobs import token_logprobs
 from samebits.integrations.vllm.packed_parameter import PackedParameter, with_spare_table
 from samebits.integrations.vllm.paged import Step, attend
-from samebits.integrations.vllm.refusals import PACK, check_settings, needs_vllms_layout
+from samebits.integrations.vllm.refusals import OUR_FORMATS, check_settings, wants_our_formats
 from tests.support.asserts import assert_near, assert_same_bits
 from tests.support.caches import ints, plain_attention, random_sequence
 
@@ -33,15 +33,12 @@ def test_the_entry_point_leaves_other_releases_alone(monkeypatch):
     assert added == ["0.36.1+cu130"]
 
 
-def settings(
-    method=None, offload=0, group=0, rope="default", length=4096, version="0.36.0", invariant=True, pack=True
-):
+def settings(method=None, offload=0, group=0, rope="default", length=4096, version="0.36.0", invariant=True):
     text = Fields(rope_parameters={"rope_type": rope}, max_position_embeddings=2048)
     config = Fields(
         speculative_config=method and Fields(method=method),
         offload_config=Fields(uva=Fields(cpu_offload_gb=offload), prefetch=Fields(offload_group_size=group)),
         model_config=Fields(hf_text_config=text, max_model_len=length),
-        additional_config={PACK: pack},
     )
     return config, version, invariant
 
@@ -53,7 +50,6 @@ def settings(
         ({"version": "0.36.2"}, {"version": "0.37.0"}, "0.37.0"),
         ({"method": "ngram"}, {"method": "eagle3"}, "eagle3"),
         ({}, {"offload": 4}, "cpu_offload_gb"),
-        ({"pack": False}, {"pack": "false"}, "samebits_pack is 'false'"),
         ({}, {"group": 2}, "offload_group_size"),
         ({"rope": "dynamic", "length": 2048}, {"rope": "dynamic", "length": 2049}, "at most 2048"),
     ],
@@ -75,12 +71,12 @@ def test_refusals_name_the_setting(served, refused, message):
         ("load_config", "load_format", "ipc_cache", "ipc_cache"),
     ],
 )
-def test_weights_keep_vllms_layout_where_other_code_writes_them(part, field, value, name):
+def test_our_formats_are_refused_where_other_code_writes_the_weights(part, field, value, name):
     config = Fields(
         lora_config=None,
         weight_transfer_config=None,
         model_share_config=None,
-        additional_config={},
+        additional_config={OUR_FORMATS: True},
         model_config=Fields(enable_sleep_mode=False, enable_cumem_allocator=False),
         load_config=Fields(load_format="auto"),
         parallel_config=Fields(
@@ -90,10 +86,18 @@ def test_weights_keep_vllms_layout_where_other_code_writes_them(part, field, val
             data_parallel_size=1,
         ),
     )
-    assert needs_vllms_layout(config, "auto") is None
-    assert needs_vllms_layout(config, "direct") == "VLLM_RELOAD_MODE=direct"
+    assert wants_our_formats(config, "auto")
+    with pytest.raises(ValueError, match="VLLM_RELOAD_MODE=direct"):
+        wants_our_formats(config, "direct")
     setattr(getattr(config, part) if part else config, field, value)
-    assert name in needs_vllms_layout(config, "auto")
+    with pytest.raises(ValueError, match=name):
+        wants_our_formats(config, "auto")
+
+
+def test_weights_keep_vllms_layout_unless_our_formats_are_asked_for():
+    assert not wants_our_formats(Fields(additional_config={}), "auto")
+    with pytest.raises(ValueError, match="samebits_formats is 'false'"):
+        wants_our_formats(Fields(additional_config={OUR_FORMATS: "false"}), "auto")
 
 
 class TestPackedParameter:
@@ -134,7 +138,7 @@ class TestPackedParameter:
         ],
     )
     def test_any_other_use_says_how_to_turn_packing_off(self, module, use):
-        with pytest.raises(RuntimeError, match=PACK):
+        with pytest.raises(RuntimeError, match=OUR_FORMATS):
             use(module)
 
 

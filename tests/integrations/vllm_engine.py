@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from samebits.integrations.vllm import WORKER
+from samebits.integrations.vllm.refusals import OUR_FORMATS
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {
@@ -43,6 +44,7 @@ FULL_DECODE_GRAPHS = {
     "cudagraph_mode": "FULL_DECODE_ONLY",
     "decode_cudagraph_capture_request_sizes": [1, 4, 16],
 }
+IN_OUR_FORMATS = {"additional_config": {OUR_FORMATS: True}}
 # How many of the likeliest tokens are reported at each position.
 TOP = 3
 LOG_LINES = 100

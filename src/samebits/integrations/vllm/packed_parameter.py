@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 
 from samebits.formats import PackedWeight, pack
-from samebits.integrations.vllm.refusals import PACK
+from samebits.integrations.vllm.refusals import OUR_FORMATS
 from samebits.kernels.linear.fragments import RUN
 from samebits.ops.launch import next_power_of_2
 
-TURN_OFF = f'start vLLM with additional_config={{"{PACK}": false}}'
+TURN_OFF = f"start vLLM without {OUR_FORMATS}"
 # A table has room for at least one run in this many. Normal weights put about one in 70 there.
 RUNS_PER_ENTRY = 16
 

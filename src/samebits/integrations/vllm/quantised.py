@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
@@ -26,7 +25,6 @@ from samebits.integrations.vllm.context import linears_of
 from samebits.integrations.vllm.families import NotFusedError, find_layers
 from samebits.integrations.vllm.layers import LinearMethod
 from samebits.integrations.vllm.operands import encoded
-from samebits.integrations.vllm.refusals import needs_vllms_layout
 
 logger = init_logger("vllm.samebits")
 
@@ -89,8 +87,6 @@ def _take_linear(module: Any, scheme: Scheme, random: bool) -> None:
 
 def _take(model: Any, vllm_config: Any) -> str:
     """Give our method to each projection that it can read. Returns why any others are left to vLLM."""
-    if setting := needs_vllms_layout(vllm_config, envs.VLLM_RELOAD_MODE):
-        return f"of {setting}"
     config = vllm_config.model_config.hf_text_config.to_dict()
     if vllm_config.quant_config.online_quantization_config is not None:
         return "vLLM quantises weights as it loads them"

@@ -6,8 +6,8 @@ from samebits.integrations.vllm import RELEASE, fits
 
 # These find drafts in the text. A draft model has rows that must skip the cache, which stores every token.
 LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
-# The key of `additional_config` that turns packing off.
-PACK = "samebits_pack"
+# The key of `additional_config` that asks for packed and quantised weights in our formats.
+OUR_FORMATS = "samebits_formats"
 # These loaders give the weights as a checkpoint has them, in memory that is the worker's own.
 _LOAD_FORMATS = (
     "auto",
@@ -41,7 +41,6 @@ def check_settings(config: Any, version: str, invariant: bool) -> None:
         raise ValueError(
             "cpu_offload_gb or offload_group_size is set; samebits needs weights that stay on the GPU"
         )
-    wants_packing(config)
     model = config.model_config
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "dynamic":
@@ -53,14 +52,17 @@ def check_settings(config: Any, version: str, invariant: bool) -> None:
             )
 
 
-def wants_packing(config: Any) -> bool:
-    wanted = config.additional_config.get(PACK, True) if isinstance(config.additional_config, dict) else False
+def wants_our_formats(config: Any, reload_mode: str) -> bool:
+    extra = config.additional_config
+    wanted = extra.get(OUR_FORMATS, False) if isinstance(extra, dict) else False
     if not isinstance(wanted, bool):
-        raise ValueError(f"additional_config's {PACK} is {wanted!r}; it must be true or false")
+        raise ValueError(f"additional_config's {OUR_FORMATS} is {wanted!r}; it must be true or false")
+    if wanted and (setting := _needs_vllms_layout(config, reload_mode)):
+        raise ValueError(f"{OUR_FORMATS} is set, but {setting} needs the weights where vLLM put them")
     return wanted
 
 
-def needs_vllms_layout(config: Any, reload_mode: str) -> str | None:
+def _needs_vllms_layout(config: Any, reload_mode: str) -> str | None:
     """The setting, if any, under which other code reads or writes the weights where vLLM put them."""
     parallel, load_format = config.parallel_config, config.load_config.load_format
     settings = {
@@ -75,7 +77,5 @@ def needs_vllms_layout(config: Any, reload_mode: str) -> str | None:
         "expert or data parallelism": parallel.enable_expert_parallel or parallel.data_parallel_size > 1,
         "VLLM_RELOAD_MODE=direct": reload_mode == "direct",
         f"load_format {load_format!r}": load_format not in _LOAD_FORMATS,
-        # The formats could not be added to the key of the compile cache.
-        "an additional_config that is not a dict": not isinstance(config.additional_config, dict),
     }
     return next((name for name, present in settings.items() if present), None)

@@ -21,7 +21,7 @@ def guard_updates(model: Any) -> None:
         if not weight_update_active():
             raise RuntimeError(
                 "load_weights cannot write weights that samebits has packed or holds quantised; call the "
-                f"worker's reload_weights instead, or for BF16 weights {TURN_OFF}"
+                f"worker's reload_weights instead, or {TURN_OFF}"
             )
         return load_weights(*args, **kwargs)
 

@@ -1,6 +1,7 @@
 """The worker that selects all of the plugin: vLLM's own, with our kernels put in the model that it loads."""
 
 from collections import Counter
+from contextlib import nullcontext
 from itertools import product
 from typing import Any
 
@@ -19,7 +20,7 @@ from samebits.integrations.vllm.operands import encoded
 from samebits.integrations.vllm.packing import pack_model
 from samebits.integrations.vllm.paged import Step
 from samebits.integrations.vllm.quantised import taking_quantised
-from samebits.integrations.vllm.refusals import check_settings, needs_vllms_layout, wants_packing
+from samebits.integrations.vllm.refusals import check_settings, wants_our_formats
 from samebits.integrations.vllm.updates import guard_updates
 from samebits.ops.launch import cdiv, compile_ahead
 from samebits.ops.sample import sample
@@ -42,10 +43,11 @@ class Worker(gpu_worker.Worker):
         if isinstance(vllm_config.additional_config, dict):
             vllm_config.additional_config = vllm_config.additional_config | {"samebits": "worker"}
         replace_log_softmax()
+        self._our_formats = wants_our_formats(vllm_config, envs.VLLM_RELOAD_MODE)
         super().__init__(vllm_config, *args, **kwargs)
 
     def load_model(self, **options: Any) -> None:
-        with taking_quantised(self.vllm_config):
+        with taking_quantised(self.vllm_config) if self._our_formats else nullcontext():
             super().load_model(**options)
         model = self.get_model()
         ours, theirs = take_over(model)
@@ -56,7 +58,8 @@ class Worker(gpu_worker.Worker):
             logger.info("The model's decoder layers are not fused, because %s.", reason)
         else:
             ours["fused decoder"] = len(layers)
-            self._pack(layers)
+            if self._our_formats:
+                pack_model(model, layers)
         logger.info("Layers on samebits: %s. Left to vLLM: %s.", dict(ours), dict(theirs))
         formats = Counter(type(p.weight).__name__ for m in model.modules() for p in encoded(m).values())
         if formats:
@@ -64,12 +67,6 @@ class Worker(gpu_worker.Worker):
             guard_updates(model)
             # The compiled code reads other tensors, so it needs another key in the compile cache.
             self.vllm_config.additional_config["samebits"] = f"worker with {dict(formats)}"
-
-    def _pack(self, layers: list[Any]) -> None:
-        if setting := needs_vllms_layout(self.vllm_config, envs.VLLM_RELOAD_MODE):
-            logger.info("No weights are packed, because of %s.", setting)
-        elif wants_packing(self.vllm_config):
-            pack_model(self.get_model(), layers)
 
     def compile_or_warm_up_model(self) -> Any:
         """Our kernels compile side by side first, where vLLM's warm-up would meet a few of them in turn."""
