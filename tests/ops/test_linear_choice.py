@@ -55,6 +55,8 @@ def test_a_spread_stores_few_sums_however_many_the_rows():
                 assert 4 * p.segments * rows * n < 100e6
 
 
+# The interpreter has no Gluon, so under it the rule never picks this kernel.
+@pytest.mark.large
 @pytest.mark.parametrize("form", ["w16x16", "w8x8"])
 def test_the_persistent_kernel_takes_long_prompts_and_only_whole_tiles_of_tokens(form):
     for n, rows in product((64, 4096, 6144, 28672), (1, 33, 100, 128, 200, 256, 9000)):

@@ -9,7 +9,7 @@ import torch
 from samebits.cpu.spans import Masking
 from samebits.integrations.transformers.masks import Layout
 from samebits.integrations.transformers.packing import Packing
-from samebits.integrations.transformers.rope import differentiable_rotate, rotate, token_table
+from samebits.integrations.transformers.rope import OneSequence, differentiable_rotate, rotate, token_table
 from samebits.integrations.transformers.stacking import Stacked
 from samebits.integrations.transformers.states import cached_state, row_sequences
 from samebits.models.layers.context import Context
@@ -76,15 +76,15 @@ class ForwardPass(Context):
         scale: float | None,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
-        latent_width = v.shape[2] if self.mixer.cache.values_in_keys else None
+        spec = self.mixer.cache
+        latent_width = v.shape[2] if spec.values_in_keys else None
         if self.mixer.rope:
             rope = self.mixer.make_rope(self.mixer_weights, self._table(self.mixer.rope))
             rotation = differentiable_rotate if self.differentiable else rotate
             q, k = rotation(q, k, rope, self._one_sequence, latent_width)
         # A latent is stored once, so transformers' cache gets values with no columns.
-        pair = (k, v[..., :0] if latent_width else v)
-        keys, values = (x.unflatten(0, self.position_ids.shape).transpose(1, 2) for x in pair)
-        if (owner := self.mixer.cache.owner) is not None:
+        keys, values = self._by_row(k), self._by_row(v[..., :0] if latent_width else v)
+        if (owner := spec.owner) is not None:
             keys, values = self._borrow(owner, keys, values)
         elif self.cache is not None:
             keys, values = self.cache.update(keys, values, layer)
@@ -95,6 +95,11 @@ class ForwardPass(Context):
         keys = self.layout.arrange(keys)
         values = keys[..., :latent_width] if latent_width else self.layout.arrange(values)
         return attention(q, keys, values, scale=scale, sinks=sinks, return_lse=False, **self.layout.options)
+
+    def _by_row(self, x: torch.Tensor) -> torch.Tensor:
+        """Keys or values [B x Q, H, D] as transformers' cache has them, [B, H, Q, D]."""
+        _, heads, width = x.shape
+        return x.view(*self.position_ids.shape, heads, width).transpose(1, 2)
 
     def _borrow(
         self, layer: int, keys: torch.Tensor, values: torch.Tensor
@@ -143,9 +148,10 @@ class ForwardPass(Context):
         return PackedAttention.apply(attend, packing.sequences, masking, q, k, v, sinks)
 
     @functools.cached_property
-    def _one_sequence(self) -> torch.Tensor:
+    def _one_sequence(self) -> OneSequence:
         tokens = self.position_ids.numel()
-        return torch.arange(0, 2 * tokens, tokens, dtype=torch.int32, device=self.position_ids.device)
+        starts = torch.arange(0, 2 * tokens, tokens, dtype=torch.int32, device=self.position_ids.device)
+        return OneSequence(starts, starts[1:])
 
     def _table(self, rope: RopeSpec) -> torch.Tensor:
         table = self._tables.get(rope)

@@ -101,7 +101,7 @@ def _check_hooks(name: str, module: nn.Module, fault: str) -> None:
 
 def check_state(name: str, module: nn.Module, hook_fault: str | None, any_forward: bool = False) -> None:
     """What a module must not have been given, before `patch` or since. `name` may be a path."""
-    own = vars(module)
+    own = module.__dict__
     if own["training"]:
         check_no_dropout(name, module)
     mark = own.get(ATTRIBUTE)
@@ -144,17 +144,19 @@ def check_unchanged(model: Any) -> bool:
     for name, module in pending:
         if module is None or name in UNUSED:
             continue
-        if ATTRIBUTE not in vars(module):
+        own = module.__dict__
+        if ATTRIBUTE not in own:
             module, _, wrappers = unwrap(module)
-            if ATTRIBUTE not in vars(module):
+            if ATTRIBUTE not in (own := module.__dict__):
                 raise ValueError(
                     f"{name}, of type {type(module).__name__}, was added after patch; call patch again"
                 )
-            check_wrappers(name, wrappers, vars(module)[ATTRIBUTE])
+            check_wrappers(name, wrappers, own[ATTRIBUTE])
             wrapped = True
         # Trainers wrap the outermost forward, for autocast.
-        check_state(name, module, vars(module)[ATTRIBUTE].hook_fault, module is model)
-        pending += module._modules.items()
+        check_state(name, module, own[ATTRIBUTE].hook_fault, module is model)
+        if children := own["_modules"]:
+            pending += children.items()
     if (chosen := model.config._attn_implementation) != NAME:
         raise ValueError(f"the attention implementation was changed to {chosen!r}; call patch again")
     return wrapped

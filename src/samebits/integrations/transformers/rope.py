@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,13 @@ from samebits.operands import Rope
 from samebits.ops.attention.append import append_kv
 from samebits.ops.autograd import backward_pass
 from samebits.ops.gradients.elementwise import norm_gradient
+
+
+class OneSequence(NamedTuple):
+    """The arguments with which `append_kv` takes all T tokens of a pass as one sequence."""
+
+    q_starts: torch.Tensor  # [0, T]
+    seq_lens: torch.Tensor  # [T]
 
 
 @functools.cache
@@ -30,13 +37,13 @@ def token_table(rope: RopeSpec, position_ids: torch.Tensor) -> torch.Tensor:
 
 
 def rotate(
-    q: torch.Tensor, k: torch.Tensor, rope: Rope, q_starts: torch.Tensor, latent_width: int | None
+    q: torch.Tensor, k: torch.Tensor, rope: Rope, tokens: OneSequence, latent_width: int | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`append_kv` takes all T tokens as one sequence, so `q_starts` is [0, T]. Its values are not used."""
+    """The values that `append_kv` stores are not used."""
     keys = k.new_empty(1, *k.shape)
     values = torch.empty_like(keys) if latent_width is None else keys[..., :latent_width]
     v = k if latent_width is None else k[..., :latent_width]
-    rotated = append_kv(k, v, keys, values, q_starts[1:], q=q, q_starts=q_starts, rope=rope)
+    rotated = append_kv(k, v, keys, values, tokens.seq_lens, q=q, q_starts=tokens.q_starts, rope=rope)
     assert rotated is not None
     return rotated, keys[0]
 

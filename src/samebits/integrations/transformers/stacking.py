@@ -25,33 +25,32 @@ def _writing(tensor: torch.Tensor) -> Iterator[None]:
         yield
 
 
-def _are_adjacent(parts: Sequence[torch.Tensor]) -> bool:
-    end = parts[0].data_ptr()
+def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """One view of all the parts, or None if they do not lie one after the other in one storage."""
+    first, rows = parts[0], 0
+    end = first.data_ptr()
     for part in parts:
         if part.data_ptr() != end or not part.is_contiguous():
-            return False
+            return None
         end += part.nbytes
+        rows += part.size(0)
     # An allocator may also put separate storages side by side.
-    storage = parts[0].untyped_storage()
-    return end <= storage.data_ptr() + storage.nbytes()
+    storage = first.untyped_storage()
+    if end > storage.data_ptr() + storage.nbytes():
+        return None
+    return first.as_strided((rows, *first.shape[1:]), first.stride())
 
 
 def stack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     """The parameters, one below the other."""
-    first = parts[0]
     if len(parts) == 1:
-        return first
-    if not _are_adjacent(parts):
-        rows = [part.shape[0] for part in parts]
-        with _writing(first):
-            for part, view in zip(parts, torch.cat(list(parts)).split(rows), strict=True):
+        return parts[0]
+    if (whole := _joined(parts)) is None:
+        with _writing(parts[0]):
+            whole = torch.cat(list(parts))
+            for part, view in zip(parts, whole.split([len(part) for part in parts]), strict=True):
                 part.data = view
-    return _joined(parts)
-
-
-def _joined(adjacent: Sequence[torch.Tensor]) -> torch.Tensor:
-    first = adjacent[0]
-    return first.as_strided((sum([part.shape[0] for part in adjacent]), *first.shape[1:]), first.stride())
+    return whole
 
 
 class Stacked(NamedTuple):
@@ -72,8 +71,8 @@ class Stacked(NamedTuple):
         if len(parts) == 1:
             return parts[0].rounded(self.dtype)
         ready = len(tensors) == len(parts) and all(tensor.dtype == self.dtype for tensor in tensors)
-        if ready and _are_adjacent(tensors):
-            return _joined(tensors)
+        if ready and (joined := _joined(tensors)) is not None:
+            return joined
         rows = [len(part.base) for part in parts]
         whole = tensors[0].new_empty(sum(rows), tensors[0].shape[1], dtype=self.dtype)
         for part, slot in zip(parts, whole.split(rows), strict=True):

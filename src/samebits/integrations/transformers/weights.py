@@ -100,9 +100,13 @@ class LayerReader:
         return source.as_norm(weight, self.norm_eps)
 
     def _projection(self, source: ProjectionSource) -> Projection:
-        parts = [self._module(path_of(name))._parameters for name in source.parts]
-        bias = self._rounded(stack([part["bias"] for part in parts])) if source.bias else None
-        return Projection(stack([self._half(part["weight"]) for part in parts]), bias)
+        matrices, biases = [], []
+        for name in source.parts:
+            parameters = self._module(path_of(name))._parameters
+            matrices.append(self._half(parameters["weight"]))
+            if source.bias:
+                biases.append(parameters["bias"])
+        return Projection(stack(matrices), self._rounded(stack(biases)) if biases else None)
 
     def _half(self, matrix: torch.Tensor) -> torch.Tensor:
         if matrix.dtype is not self.dtype:
