@@ -46,6 +46,16 @@ def test_tokens_still_spread_over_the_experts_after_12_layers(family, options):
     assert 1 / shares.square().sum() > 0.7 * EXPERTS
 
 
+@pytest.mark.large
+def test_a_mixtures_capped_logits_do_not_tie_at_the_cap():
+    """Greedy sequences would all come to the same token, and so to the same experts."""
+    experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+    config = tiny_config("gemma4_text", tie_word_embeddings=True, **experts)
+    logits = our_logits(random_checkpoint(config | {"final_logit_softcapping": 5.0}, CPU), TOKENS[:8])
+    best, second = logits.topk(2).values.T
+    assert (best > second).all()
+
+
 def test_seeded_apart_from_the_global_generator():
     state = torch.get_rng_state()
     first, second = (random_checkpoint(tiny_config(), CPU) for _ in range(2))

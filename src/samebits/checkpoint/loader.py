@@ -136,7 +136,8 @@ def random_checkpoint(
         # Random attention pulls a sequence's states together, until they all pick the same few experts. They
         # stay apart if the embedding is as large as what all the layers add to it.
         assert isinstance(weights.embedding, torch.Tensor)
-        weights.embedding.mul_((len(spec.layers) * spec.hidden) ** 0.5 / spec.embedding_scale)
+        scale = spec.embedding_scale * spec.lookup_scale
+        weights.embedding.mul_((len(spec.layers) * spec.hidden) ** 0.5 / scale)
     if pack:
         pack_weights(weights)
     return Checkpoint(spec, weights, Recipe(names, schemes, quantize))
