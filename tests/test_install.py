@@ -54,7 +54,8 @@ def test_a_fresh_install_has_every_file_and_runs_the_main_jobs(tmp_path, source,
     clone, scripts = tmp_path / "clone", tmp_path / "venv" / "bin"
     run("git", "clone", "-q", ROOT, clone, cwd=tmp_path)
     run(sys.executable, "-m", "venv", scripts.parent, cwd=tmp_path)
-    url = f"git+{clone.as_uri()}"
+    # The pip that comes with Python 3.11 refuses a git URL with no host after a name.
+    url = clone.as_uri().replace("file://", "git+file://localhost")
     if source == "wheel":
         run(scripts / "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, clone, cwd=tmp_path)
         (wheel,) = tmp_path.glob("samebits-*-py3-none-any.whl")
