@@ -27,7 +27,7 @@ from samebits.ops.launch import pick_device
 from samebits.sampling_params import SamplingParams
 from samebits.settings import check_number
 
-# Just under the lower of the rates that the copy has on SmolLM2-1.7B-Instruct and SmolLM3-3B.
+# The copy's mean rate on SmolLM2-1.7B-Instruct, which is lower than its rate on SmolLM3-3B.
 ACCEPTANCE = 0.92
 # A search for the temperature has this many rounds, each of so many sequences and tokens.
 ROUNDS, SEQUENCES, TOKENS = 6, 8, 192
