@@ -69,5 +69,5 @@ def measure(
         yield Measurement(suite, case, ours[index], peers=peers_at(peers, index))
 
 
-def serving_suite(suite: str, vllm_options: dict[str, Any] | None = None) -> Iterator[Measurement]:
-    return measure(suite, MODEL, SHAPES[MODEL], vllm_options or {})
+def serving_suite(suite: str, vllm_options: dict[str, Any]) -> Iterator[Measurement]:
+    return measure(suite, MODEL, SHAPES[MODEL], vllm_options)

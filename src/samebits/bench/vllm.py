@@ -169,7 +169,7 @@ class _Engine:
     """One mode's process. If that fails it prints why, and the mode has no figures."""
 
     def __init__(
-        self, start: Start, model: Model, mode: str, given: dict[str, Any], prepare: Prepare = _prepare_steps
+        self, start: Start, prepare: Prepare, model: Model, mode: str, given: dict[str, Any]
     ) -> None:
         context = multiprocessing.get_context("spawn")
         self.mode, self.folder = mode, tempfile.TemporaryDirectory()
@@ -227,7 +227,7 @@ def time_modes(
         with contextlib.ExitStack() as stack:
             since, engines = time.monotonic(), []
             for mode in modes[first : first + at_once]:
-                engines.append(_Engine(start, model, mode, given, prepare))
+                engines.append(_Engine(start, prepare, model, mode, given))
                 stack.callback(engines[-1].stop)
             ready = [engine for engine in engines if engine.answer(since) != FAILED]
             results |= {engine.mode: engine.measure() for engine in ready}
