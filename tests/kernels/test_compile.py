@@ -13,6 +13,8 @@ from samebits.engine.drafters.chain import Chain
 from samebits.engine.rows import Rows
 from samebits.formats import packing
 from samebits.ops import drafts
+from samebits.ops.add_norm import add_norm
+from samebits.ops.experts.scaling import scale_routes
 from samebits.ops.gate import gelu_gate, sigmoid_gate
 from samebits.ops.linear.heads import project_heads
 from samebits.ops.rescore import rescore
@@ -23,7 +25,7 @@ from tests.support.deltas import QWEN, random_deltas
 from tests.support.descriptors import stray_descriptors
 from tests.support.offline import SHARED_BYTES, ahead_of_the_wait, compiling_for
 from tests.support.penalties import loaded, request_of, rows_of
-from tests.support.scenes import Features, Scene
+from tests.support.scenes import TALL, Features, Scene
 from tests.support.weights import FP8, TILED, random_weight
 
 pytestmark = pytest.mark.large
@@ -181,6 +183,32 @@ def test_attention_with_a_block_for_each_lane_is_not_miscompiled(queries, tree):
     assert not any(stray_descriptors(kernel) for kernel in kernels)
 
 
+@pytest.mark.parametrize("name", TALL)
+def test_the_specialised_kernel_fits_and_overlaps_its_dots(name):
+    features, sms = TALL[name]
+    call = Scene(features, [2100], "cpu").arguments()
+    with compiling_for(90, sms) as kernels:
+        sb.attention(**call, out_dtype=torch.float32, return_lse=True)
+    (kernel,) = (kernel for kernel in kernels if kernel.name == "specialized_kernel")
+    assert not stray_descriptors(kernel)
+    # Where ptxas gives up on the overlap, it waits after every matrix instruction.
+    code = get_sass(kernel.asm["cubin"])
+    assert 3 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA")
+
+
+def test_the_specialised_kernel_copies_no_key_ahead_of_an_early_wait():
+    features, sms = TALL["prefill"]
+    with compiling_for(90, sms) as kernels:
+        sb.attention(**Scene(features, [2100], "cpu").arguments(), pdl="early")
+    ptx = kernels[0].asm["ptx"]
+    assert "cp.async.cg" in ptx and "cp.async.cg" not in ahead_of_the_wait(ptx)
+
+
+def test_a_paged_cache_is_copied_16_bytes_at_a_time():
+    ptx = decode_kernels(1, 8, 8192)[0].asm["ptx"]
+    assert set(re.findall(r"cp\.async\.c[ag]\S* .*\], (\w+),", ptx)) == {"0x10"}
+
+
 def decode_kernels(sequences, kv_heads, capacity):
     q, cache = torch.empty(sequences, 8, 128).bfloat16(), torch.empty(1, 32, kv_heads, 128).bfloat16()
     table = torch.zeros(sequences, capacity // 32, dtype=torch.int32)
@@ -206,6 +234,15 @@ def test_the_gates(arch):
         gelu_gate(*heads.unbind(2), "safe")
         sb.route(torch.zeros(2, 257), 8, shared_gate=True)
     assert [kernel.name for kernel in kernels] == ["gate_kernel", "gate_kernel", "routing_kernel"]
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_gemmas_fused_steps(arch):
+    x = torch.zeros(2, 2816).bfloat16()
+    with compiling_for(arch) as kernels:
+        add_norm(x, x.clone(), sb.Norm(x[0], 1e-6), x[0, :1], "safe")
+        scale_routes(torch.zeros(2, 8), torch.zeros(2, 8, dtype=torch.int32), x[0, :128], "safe", True)
+    assert [kernel.name for kernel in kernels] == ["add_norm_kernel", "scaling_kernel"]
 
 
 def test_the_delta_rules_long_recurrence_stays_in_registers():

@@ -5,7 +5,7 @@ import torch
 
 import samebits as sb
 from tests.support.asserts import assert_as_accurate, assert_near, assert_same_bits
-from tests.support.scenes import Features, Scene
+from tests.support.scenes import MLA, Features, Scene
 from tests.support.weights import FP8, random_norm
 
 EXACT = {"out_dtype": torch.float32, "return_lse": True}
@@ -25,7 +25,6 @@ SMALL = {
         softcap=3.0,
     ),
 }
-MLA = {"d": 576, "dv": 512, "latent": True, "page_size": 64}
 LARGE = {
     "mla": Features(**MLA, heads=(128, 1)),
     "fp8 mla": Features(**MLA, heads=(16, 1), cache=FP8, queries=3, tree=True, prefix=True),

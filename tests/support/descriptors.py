@@ -40,7 +40,9 @@ def stray_descriptors(kernel):
                 stray.append(f"{name} {rest}")
         elif operands and (target := re.fullmatch(r"UR(\d+)", operands[0])):
             adds = name.startswith(("UMOV", "UIADD3"))
+            # Three XORs swap two registers.
+            swaps = name == "ULOP3.LUT" and all(_value(known, x) == ELSEWHERE for x in operands[1:3])
             for half in range(1 + name.endswith(".64")):
                 result = _sum([_value(known, x, half) for x in operands[1:]]) if adds else None
-                known[int(target[1]) + half] = ELSEWHERE if name == "R2UR" else result
+                known[int(target[1]) + half] = ELSEWHERE if name == "R2UR" or swaps else result
     return stray

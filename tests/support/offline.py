@@ -15,7 +15,7 @@ SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 
 
 @contextlib.contextmanager
-def _planning_for(arch, heard, device):
+def _planning_for(arch, heard, device, sms=132):
     """Inside, ops on CPU tensors do not run. `heard` gets each launch, and what Triton compiled for it.
 
     Triton keeps the kernels of each `device` number apart.
@@ -33,7 +33,7 @@ def _planning_for(arch, heard, device):
         heard(launch, kernel)
 
     with (
-        routed_to(Target(arch, 132, SHARED_BYTES[arch])),
+        routed_to(Target(arch, sms, SHARED_BYTES[arch])),
         mock.patch.object(Launch, "start", start),
         mock.patch.object(triton.runtime.driver, "_active", driver),
     ):
@@ -41,7 +41,7 @@ def _planning_for(arch, heard, device):
 
 
 @contextlib.contextmanager
-def compiling_for(arch):
+def compiling_for(arch, sms=132):
     """Inside, ops on CPU tensors compile and do not run. Yields the list that collects the kernels."""
     compiled = []
 
@@ -49,7 +49,7 @@ def compiling_for(arch):
         assert kernel.metadata.shared <= SHARED_BYTES[arch], launch.constants
         compiled.append(kernel)
 
-    with _planning_for(arch, check, arch):
+    with _planning_for(arch, check, arch, sms):
         yield compiled
 
 

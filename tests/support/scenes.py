@@ -64,6 +64,28 @@ class Features:
         )
 
 
+MLA = {"d": 576, "dv": 512, "latent": True, "page_size": 64}
+_128, _256 = {"heads": (8, 2), "d": 128, "dv": 128}, {"heads": (8, 2), "d": 256, "dv": 256}
+# Calls that take Hopper's specialised kernel, and the SMs to plan for. With few, blocks fold their own lanes.
+TALL = {
+    "prefill": (Features(**_128, queries=90), 2),
+    "padded heads": (
+        Features(
+            torch.float16, heads=(9, 3), d=96, dv=48, page_size=None, queries=70, softcap=3.0, sinks=True
+        ),
+        2,
+    ),
+    "fp8 window": (Features(**_128, cache=FP8, queries=90, window=300, v_table=True), 2),
+    "int8 split": (Features(heads=(8, 2), d=64, dv=64, cache=torch.int8, scales="head", queries=20), 132),
+    "tree split": (Features(**_128, queries=12, tree=True), 132),
+    "fp8 tree": (Features(**_128, cache=FP8, queries=12, tree=True, chunk=1500), 2),
+    "prefix": (Features(**_128, queries=20, prefix=True), 132),
+    "256": (Features(**_256, queries=40, sinks=True), 2),
+    "fp8 192 split": (Features(heads=(8, 2), d=192, dv=128, cache=FP8, queries=12, window=1000), 132),
+    "mla": (Features(**MLA, heads=(40, 1), queries=3), 132),
+}
+
+
 class Scene:
     """Requests of three sequences each. A request's sequences begin alike, and under beams mix their keys."""
 

@@ -15,7 +15,7 @@ from samebits.bench.measure import TOLERANCE, Call, measure, time_checked
 from samebits.bench.report import Measurement
 
 DECODES = ((1, 1024), (1, 8192), (1, 65536), (8, 4096), (64, 4096))
-PREFILLS = ((8, 1024), (2, 4096), (1, 8192), (1, 16384))
+PREFILLS = ((8, 1024), (1, 2048), (1, 8192), (1, 32768))
 # The heads of Qwen2.5-7B, Qwen3-0.6B and SmolLM2-135M, and their size.
 OTHER_HEADS = (((28, 4), 128), ((16, 8), 128), ((9, 3), 64))
 SIZES = ((1, 8192), (17, 2048))
@@ -70,17 +70,25 @@ def unseen_suite(suite: str) -> Iterator[Measurement]:
 
 
 def prefill_suite(suite: str) -> Iterator[Measurement]:
-    for batch, length in PREFILLS:
-        case = AttentionCase(Shape(batch, length, length))
-        peers = {"flash SDPA": partial(case.sdpa, SDPBackend.FLASH_ATTENTION)}
-        yield measure(suite, f"prefill {batch} x {length}", case, peers, False)
+    """cuDNN always has a 16-bit cache."""
+    long = Shape(1, 8192, 8192)
+    cases = {f"{batch} x {length}": Shape(batch, length, length) for batch, length in PREFILLS} | {
+        "1 x 8192, FP8 cache": long._replace(fp8=True),
+        "1 x 8192, heads of 64": long._replace(head_size=64),
+        "1 x 8192, 16 / 4 heads of 256": long._replace(heads=(16, 4), head_size=256),
+        "3 x 3008, 28 / 4 heads": Shape(3, 3008, 3008, heads=(28, 4)),
+    }
+    for label, shape in cases.items():
+        case = AttentionCase(shape)
+        peers = {"cuDNN": partial(case.sdpa, SDPBackend.CUDNN_ATTENTION)}
+        yield measure(suite, f"prefill {label}", case, peers, False)
 
 
 def sharing_suite(suite: str) -> Iterator[Measurement]:
     """Cases where many queries share one read of the keys."""
     cascades = {"cascade": theirs.cascade, "FA2": theirs.decode}
     cases = [
-        *((f"MLA {n} x 4096", Shape(n, 4096, latent=True), {"FA3": theirs.mla}) for n in (1, 32)),
+        *((f"MLA {n} x 4096", Shape(n, 4096, latent=True), {"FA3": theirs.mla}) for n in (1, 8, 32)),
         *((f"{kind} of 8 on 8192", Shape(1, 8192, 8, drafts=kind), {"XQA": theirs.xqa}) for kind in DRAFTS),
         ("128 beams, 3 steps on 1024", Shape(128, 1027, prefix=1024), cascades),
         ("64 sequences, 128 keys on 8192", Shape(64, 8320, prefix=8192), cascades),

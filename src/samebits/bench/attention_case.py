@@ -1,6 +1,7 @@
 """Random operands for timing one `attention` or `merge_states` problem."""
 
 import functools
+import itertools
 import random
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from samebits.ops.attention.op import attention
 from samebits.ops.launch import cdiv
 
 PAGE_SIZE = 32
+# The float32 result is found for this many queries at a time, which bounds its memory.
+CHECKED_QUERIES = 4096
 # The draft masks of eight tokens.
 DRAFTS = {"chain": (1, 3, 7, 15, 31, 63, 127, 255), "tree": (1, 3, 5, 11, 19, 37, 75, 165)}
 
@@ -87,14 +90,17 @@ class AttentionCase:
         beyond = torch.arange(length, device="cuda") >= self.lengths[:, None, None, None]
         keys, values = self._gather(0)
         q = self.q.float().unflatten(0, (-1, queries)).unflatten(2, (keys.shape[1], -1))
-        heads = []
-        for head in range(keys.shape[1]):
-            scores = (
-                torch.einsum("bqgd,bkd->bgqk", q[:, :, head], keys[:, head].float()) * q.shape[-1] ** -0.5
+        out = q.new_empty(*q.shape[:-1], self.dv)
+        for head, first in itertools.product(range(keys.shape[1]), range(0, queries, CHECKED_QUERIES)):
+            rows = slice(first, first + CHECKED_QUERIES)
+            scores = torch.einsum(
+                "bqgd,bkd->bgqk", q[:, rows, head] * q.shape[-1] ** -0.5, keys[:, head].float()
             )
-            weights = scores.masked_fill_(~seen, -torch.inf).masked_fill_(beyond, -torch.inf).softmax(-1)
-            heads.append(torch.einsum("bgqk,bkd->bqgd", weights, values[:, head].float()))
-        return torch.cat(heads, 2).flatten(0, 1)
+            weights = (
+                scores.masked_fill_(~seen[rows], -torch.inf).masked_fill_(beyond, -torch.inf).softmax(-1)
+            )
+            out[:, rows, head] = torch.einsum("bgqk,bkd->bqgd", weights, values[:, head].float())
+        return out.flatten(2, 3).flatten(0, 1)
 
     @functools.cached_property
     def _dense(self) -> list[list[torch.Tensor]]:

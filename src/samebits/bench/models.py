@@ -12,7 +12,7 @@ from samebits import checkpoint
 from samebits.bench import vllm
 from samebits.bench.report import ABSENT, Measurement, peers_at
 from samebits.bench.shapes import SHAPES
-from samebits.bench.steps import BATCHES, PREFILL_BATCH, PROMPT_TOKENS, STEPS, time_cases
+from samebits.bench.steps import BATCHES, PREFILL_BATCH, PROMPT_TOKENS, STEPS, Generate, time_cases
 from samebits.bench.updates import time_update
 from samebits.checkpoint.packing import pack_weights
 from samebits.engine.request import SamplingParams
@@ -71,6 +71,10 @@ def _held() -> tuple[int, int]:
     return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
 
 
+def generate_with(llm: LLM) -> Generate:
+    return lambda prompts, tokens: llm.generate(prompts, SamplingParams(max_tokens=tokens, ignore_eos=True))
+
+
 def _time_ours(model: str, quantize: str | None, pack: bool) -> _Ours:
     device, (allocated, reserved) = torch.device("cuda"), _held()
     if model in SHAPES:
@@ -85,10 +89,7 @@ def _time_ours(model: str, quantize: str | None, pack: bool) -> _Ours:
     memory = {"weights as loaded": size, "as run": kept - allocated, "with gaps": taken - reserved}
     llm = LLM(loaded, speculate=False, pack=pack)
     ready = (time.perf_counter() - start) * 1e6
-    times = time_cases(
-        lambda prompts, n: llm.generate(prompts, SamplingParams(max_tokens=n, ignore_eos=True)),
-        llm.spec.vocabulary,
-    )
+    times = time_cases(generate_with(llm), llm.spec.vocabulary)
     reads = [step_bytes(loaded.spec, loaded.weights, batch, PROMPT_TOKENS + STEPS // 2) for batch in BATCHES]
     for_vllm = vllm.Model(
         SHAPES.get(model, model), quantize, llm.spec.vocabulary, size, vllm_token_bytes(loaded)

@@ -45,11 +45,12 @@ SUITES = {
     "training": "training:training_suite",
     "server": "server:server_suite",
     "serving": "serving:serving_suite",
+    "long-prompts": "long_prompts:long_prompts_suite",
     "cpu": "cpu:cpu_suite",
 }
 WITHOUT_GPU = {"cpu"}
 # These also take the keywords for vLLM.
-WITH_VLLM = {"serving"}
+WITH_VLLM = {"serving", "long-prompts"}
 
 
 def load(name: str) -> Suite:

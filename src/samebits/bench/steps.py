@@ -12,15 +12,20 @@ BATCHES, PREFILL_BATCH = (1, 8, 32), 8
 Generate = Callable[[list[list[int]], int], object]
 
 
+def time_call(generate: Generate, prompts: list[list[int]], tokens: int) -> float:
+    start = time.perf_counter()
+    generate(prompts, tokens)
+    return (time.perf_counter() - start) * 1e6
+
+
 def time_cases(generate: Generate, vocabulary: int, batches: Sequence[int] = BATCHES) -> list[float]:
     """Microseconds for a decode step at each batch size, then for the prefill. Every prompt is new."""
     rng = random.Random(0)
 
     def run(batch: int, tokens: int) -> float:
-        prompts = [rng.choices(range(vocabulary), k=PROMPT_TOKENS) for _ in range(batch)]
-        start = time.perf_counter()
-        generate(prompts, tokens)
-        return (time.perf_counter() - start) * 1e6
+        return time_call(
+            generate, [rng.choices(range(vocabulary), k=PROMPT_TOKENS) for _ in range(batch)], tokens
+        )
 
     def median(batch: int, tokens: int) -> float:
         return statistics.median(run(batch, tokens) for _ in range(REPEATS))

@@ -27,14 +27,14 @@ def pack_weights(weights: Weights) -> None:
 
 
 def pack_layer(layer: Layer) -> Layer:
-    packed = [pack_field(projection, "weight") for projection in _projections(layer)]
+    packed = [pack_field(projection, "weight", name == "gate_up") for name, projection in _projections(layer)]
     if any(packed):
         torch.cuda.empty_cache()
     return layer
 
 
 def packed_matrices(weights: Weights) -> list[PackedWeight]:
-    found = [projection.weight for layer in weights.layers for projection in _projections(layer)]
+    found = [projection.weight for layer in weights.layers for _, projection in _projections(layer)]
     every = dict.fromkeys([*found, weights.head.weight, weights.embedding])
     return [matrix for matrix in every if isinstance(matrix, PackedWeight)]
 
@@ -44,21 +44,22 @@ def table_addresses(weights: Weights) -> list[int]:
     return [matrix.parts().table.data_ptr() for matrix in packed_matrices(weights)]
 
 
-def _projections(record: Any) -> Iterator[Projection]:
-    for value in vars(record).values():
+def _projections(record: Any) -> Iterator[tuple[str, Projection]]:
+    for name, value in vars(record).items():
         if isinstance(value, Projection):
-            yield value
+            yield name, value
         elif dataclasses.is_dataclass(value):
             yield from _projections(value)
 
 
-def pack_field(record: Any, field: str) -> bool:
+def pack_field(record: Any, field: str, gated: bool = False) -> bool:
     """The record itself is changed, so that whoever else holds it does not keep the plain tensor alive."""
     weight = getattr(record, field)
     if not isinstance(weight, torch.Tensor) or weight.dtype != torch.bfloat16:
         return False
     (*stack, n, k), target = weight.shape, launch.target_of(weight.device)
-    if not packing_rule.worth_packing(n, k, target, experts=bool(stack)):
+    # A mixture's kernels are fastest if both its projections are packed, or neither.
+    if not packing_rule.worth_packing(n // 2 if gated and stack else n, k, target, experts=bool(stack)):
         return False
     # A tensor that was cut from a freed matrix's block would keep the rest of that block from the KV cache.
     torch.cuda.empty_cache()

@@ -42,18 +42,22 @@ def pack(weight: torch.Tensor) -> PackedWeight:
     return PackedWeight(Parts(stored_as.key, data, None, side, table))
 
 
-def repack(packed: PackedWeight, weight: torch.Tensor) -> None:
+def repack(packed: PackedWeight, weight: torch.Tensor, may_move: bool = True) -> bool:
     """Give `packed` the values of a BF16 tensor of its shape, in the memory that it has.
 
     Its table moves if they do not fit there, and then any CUDA graph that reads it must be captured again.
-    Nothing is written until all memory has been allocated.
+    Unless it `may_move`, nothing changes in that case and the result is False. Nothing is written until all
+    memory has been allocated.
     """
     parts, survey = packed.parts(), _survey(weight)
     if survey.listed > len(parts.table):
+        if not may_move:
+            return False
         parts = parts._replace(table=_new_table(survey.listed, parts.data))
     survey.write(parts.data, parts.table)
     parts.side.view_as(survey.side).copy_(survey.side)
     packed._parts = parts
+    return True
 
 
 def _new_table(listed: int, data: torch.Tensor) -> torch.Tensor:

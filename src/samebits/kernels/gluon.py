@@ -29,3 +29,12 @@ __all__ = [
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 block_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+def in_gluon(_semantic: object = None) -> gl.constexpr:
+    """Whether the kernel that is being compiled is a Gluon kernel. The compiler passes the argument."""
+    return gl.constexpr(hasattr(_semantic, "convert_layout"))
+
+
+# Unlike `tl.core.builtin`, the bare mark lets the interpreter call it too.
+in_gluon.__triton_builtin__ = True  # type: ignore[attr-defined]

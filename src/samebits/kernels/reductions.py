@@ -34,7 +34,7 @@ def unit_sum(p: tl.tensor) -> tl.tensor:
 
     The mantissa of 1 + p is that integer. The exponent fields wrap round, and are taken off at the end.
     """
-    one = tl.full([], 0x3F800000, tl.uint32)
+    one = tl.cast(0x3F800000, tl.uint32)
     total = tl.sum((p + 1.0).to(tl.uint32, bitcast=True), 1) - one * p.shape[1]
     return total.to(tl.float32) * (1.0 / (1 << 23))
 

@@ -106,7 +106,7 @@ def _scale_layout(x: Meta, mode: str | None) -> Meta | None:
 @functools.lru_cache(PLANS_KEPT)
 def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> NormQuantizePlan:
     (x, weight, scale, out), options = restore(key), Options(*options)
-    eps, mode, pdl = options
+    _, mode, pdl = options
     need_choice("pdl", pdl, PDL_MODES)
     need_rows("x", x, FLOATS)
     k, leading, device = x.shape[-1], len(x.shape) - 1, x.device
@@ -130,6 +130,12 @@ def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> NormQuantizePlan:
         (scales.shape[-1], 1) if scales else (0, 0),
         (out_stride, out.strides[-1]),
     )
+    return NormQuantizePlan(options, out, scales, plan_rows(norm_kernel, strides, x, options, target))
+
+
+def plan_rows(kernel: Any, strides: Any, x: Meta, options: Options, target: launch.Target) -> Launch:
+    """The launch of a kernel that takes x's rows as `norm_kernel` does."""
+    rows, k, (eps, mode, pdl) = x.shape[:-1].numel(), x.shape[-1], options
     config = NormConfig(
         k, eps, mode, max(PARTIAL_SUMS.value // max(next_power_of_2(k), GROUP.value), 1), target.overlaps(pdl)
     )
@@ -138,5 +144,4 @@ def _plan(key: tuple[Any, ...], options: tuple[Any, ...]) -> NormQuantizePlan:
     warps = min(max(next_power_of_2(k) // 512, 4), 16) if rows <= 128 else 4 if k <= 8192 else 8
     registers = min(LATENCY_REGISTERS, 2048 // warps)
     constants = (strides, rows, config)
-    kernel = Launch(norm_kernel, grid, constants, device, target, warps=warps, registers=registers)
-    return NormQuantizePlan(options, out, scales, kernel)
+    return Launch(kernel, grid, constants, x.device, target, warps=warps, registers=registers)

@@ -5,7 +5,8 @@ from typing import Any, NoReturn, Self
 import torch
 import torch.nn.functional as F
 
-from samebits.formats import PackedWeight, pack
+from samebits.formats import PackedWeight
+from samebits.formats.packing import repack
 from samebits.integrations.vllm.refusals import OUR_FORMATS
 from samebits.kernels.linear.fragments import RUN
 from samebits.ops.launch import next_power_of_2
@@ -57,13 +58,9 @@ class PackedParameter(torch.Tensor):
     def copy_(self, other: Any, non_blocking: bool = False) -> Self:
         if other.shape != self.shape:
             raise ValueError(f"the new weight has shape {list(other.shape)}; it must be {list(self.shape)}")
-        old, new = self.packed.parts(), pack(other.data.to(self.device, self.dtype)).parts()
-        if len(new.table) > len(old.table):
+        if not repack(self.packed, other.data.to(self.device, self.dtype), may_move=False):
             raise RuntimeError(
                 f"the new values of a packed {list(self.shape)} weight have too many zeros or outliers for "
                 f"its memory, so the update is incomplete and this engine must not be used; {TURN_OFF}"
             )
-        old.data.copy_(new.data)
-        old.side.copy_(new.side)
-        old.table[: len(new.table)] = new.table
         return self

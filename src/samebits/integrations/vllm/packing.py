@@ -33,7 +33,7 @@ def _matrices(model: Any, layers: list[Any]) -> Iterator[tuple[Any, str]]:
 
 def _pack(module: Any, name: str) -> None:
     projection = as_projection(module, name=name)
-    if not pack_field(projection, "weight"):
+    if not pack_field(projection, "weight", name == EXPERT_WEIGHTS[0]):
         return
     assert isinstance(projection.weight, PackedWeight)
     packed, plain = with_spare_table(projection.weight), getattr(module, name)

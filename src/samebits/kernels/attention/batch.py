@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from samebits.kernels.bits import count_bits
+from samebits.kernels.layouts import arange
 
 
 class BatchSizes(NamedTuple):
@@ -100,10 +101,10 @@ def _search(
     stale: tl.constexpr,
 ) -> tl.tensor:
     """Return the last i up to `high` with start_of(i) * weight // rows + i * spare <= `tile`."""
-    low = tl.full([], 0, tl.int32)
+    low = tl.cast(0, tl.int32)
     while low < high:
         step = tl.cdiv(high - low, 32)
-        probe = low + (tl.arange(0, 32) + 1) * step
+        probe = low + (arange(32) + 1) * step
         start = start_of(p, s, b, probe, stale).to(tl.int64)
         low = tl.max(tl.where((probe <= high) & (start * weight // rows + probe * spare <= tile), probe, low))
         high = tl.minimum(high, low + step - 1)

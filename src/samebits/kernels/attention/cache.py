@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from samebits.kernels.layouts import columns_for
+
 
 @dataclass(frozen=True)
 class CacheConfig:
@@ -106,7 +108,7 @@ def head_start(x: tl.tensor, strides: tl.tuple, token: tl.tensor, head: tl.tenso
 def head_tile(
     starts: tl.tensor, stride: tl.tensor, live: tl.tensor, width: tl.constexpr, padded: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    column = tl.arange(0, padded)[None, :]
+    column = columns_for(starts, padded)
     mask = live[:, None]
     if width != padded:
         mask &= column < width

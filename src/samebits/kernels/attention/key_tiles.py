@@ -13,6 +13,7 @@ from samebits.kernels.attention.cache import Place, exists, head_tile, load_head
 from samebits.kernels.attention.key_lanes import TILE, tile_at
 from samebits.kernels.bits import find_bit
 from samebits.kernels.conversions import load_bytes, widen_byte
+from samebits.kernels.layouts import arange
 from samebits.kernels.reductions import pick
 
 # The narrowest part that a dot takes.
@@ -22,7 +23,7 @@ STEPS = tl.constexpr(32)
 
 
 @triton.jit
-def _wanted(reader: tl.tuple, key: tl.tensor, run: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+def is_wanted(reader: tl.tuple, key: tl.tensor, run: tl.constexpr, c: tl.constexpr) -> tl.tensor:
     """Whether a run of keys has any to read. Without a window, no tile of a walk starts too early."""
     wanted = key < reader.high
     if c.window is not None or c.chunk is not None:
@@ -49,16 +50,33 @@ def look_ahead(
 
     A lookup in every step would wait behind the loads in flight. These stay in registers, a step to a thread.
     """
-    steps = step + tl.arange(0, STEPS)
-    tiles, missing = tile_at(walk, steps, c), tl.full([STEPS], False, tl.int1)
+    steps = step + arange(STEPS)
+    tiles, missing = tile_at(walk, steps, c), steps < 0
     pages: tl.tuple = ()
     v_pages: tl.tuple = ()
     for run in tl.static_range(TILE // c.run if c.run > 1 else 0):
         key = tiles * TILE + run * c.run
-        wanted = _wanted(reader, key, c.run, c) & (steps < walk.steps)
+        wanted = is_wanted(reader, key, c.run, c) & (steps < walk.steps)
         page, v_page, lost = _usable(p, b, place_of(p, s, b, reader.sequence, key, wanted, False, c), wanted)
         pages, v_pages, missing = pages + (page,), v_pages + (v_page,), missing | lost
     return tiles, pages, v_pages, tl.max(missing.to(tl.int32)) > 0
+
+
+@triton.jit
+def keep_ahead(
+    p: tl.tuple,
+    s: tl.tuple,
+    b: tl.tuple,
+    reader: tl.tuple,
+    walk: tl.tuple,
+    ahead: tl.tuple,
+    step: tl.tensor,
+    c: tl.constexpr,
+) -> tl.tuple:
+    """Return `ahead`, or the next `look_ahead` if `step` has passed its end."""
+    if (step % STEPS.value == 0) & (step > 0):
+        ahead = look_ahead(p, s, b, reader, walk, step, c)
+    return ahead
 
 
 @triton.jit
@@ -72,7 +90,7 @@ def _gather(
     p: tl.tuple, s: tl.tuple, b: tl.tuple, reader: tl.tuple, key: tl.tensor, c: tl.constexpr
 ) -> tl.tuple:
     """Return each key's `Place`, by a draft's path or a beam's indices, and whether a key is missing."""
-    sequence, position, wanted = reader.sequence, key, _wanted(reader, key, 1, c)
+    sequence, position, wanted = reader.sequence, key, is_wanted(reader, key, 1, c)
     valid = wanted
     if c.scope == "token":
         position = tl.where(
@@ -102,7 +120,7 @@ def find_tile(
     A run's place holds scalars. A gathered tile has a single place, which holds vectors.
     """
     tiles, pages, v_pages, missing = ahead
-    now = tl.arange(0, STEPS) == step % STEPS.value
+    now = arange(STEPS) == step % STEPS.value
     tile = pick(tiles, now)
     if c.run == 1:
         place, missing = _gather(p, s, b, reader, tile * TILE + tl.arange(0, TILE), c)
@@ -117,26 +135,26 @@ def find_tile(
 
 
 @triton.jit
-def _by_key(values: tl.tuple, c: tl.constexpr) -> tl.tensor:
-    """Expand one value for each run to one for each key of the tile."""
-    spread = tl.broadcast_to(values[0], [TILE])
-    for run in tl.static_range(1, len(values)):
-        spread = tl.where(tl.arange(0, TILE) // c.run == run, values[run], spread)
-    return spread
-
-
-@triton.jit
-def _starts(
+def key_starts(
     cache: tl.tensor,
     strides: tl.tuple,
     step: tl.tensor,
     places: tl.tuple,
     of_values: tl.constexpr,
     head: tl.tensor,
+    index: tl.tensor,
     c: tl.constexpr,
 ) -> tl.tensor:
+    """Return the address at which the key, value or scale at each `index` of a tile begins."""
     runs = [slot(cache, strides, at.v_page if of_values else at.page, at.position, head, c) for at in places]
-    return _by_key(runs, c) + (tl.arange(0, TILE) % c.run).to(tl.int64) * step
+    start = runs[0]
+    for run in tl.static_range(1, len(runs)):
+        start = tl.where(index // c.run == run, runs[run], start)
+    starts = start + (index % c.run).to(tl.int64) * step
+    if c.aligned and cache.dtype.element_ty != tl.float32:
+        # Triton 3.9 forgets the alignment of what `where` chose, and would load one element at a time.
+        starts = tl.multiple_of(starts, 16)
+    return starts
 
 
 @triton.jit
@@ -186,23 +204,24 @@ def load_tile(
 
     Only scales for each token are loaded here. A 0 stands in for any other kind.
     """
-    live = _wanted(reader, tile * TILE + tl.arange(0, TILE), 1, c)
-    starts = _starts(p.k_cache, s.k_cache, c.k_step, places, False, reader.head, c)
+    index = tl.arange(0, TILE)
+    live = is_wanted(reader, tile * TILE + index, 1, c)
+    starts = key_starts(p.k_cache, s.k_cache, c.k_step, places, False, reader.head, index, c)
     if c.reads_once:
         values = _load_parts(starts, s.k_cache[3], live, c.dv, False, c)
         keys = values + _load_parts(starts + c.dv * s.k_cache[3], s.k_cache[3], live, c.d - c.dv, False, c)
     else:
         keys = _load_parts(starts, s.k_cache[3], live, c.d, not c.keys_as_rows, c)
-        starts = _starts(p.v_cache, s.v_cache, c.v_step, places, True, reader.head, c)
+        starts = key_starts(p.v_cache, s.v_cache, c.v_step, places, True, reader.head, index, c)
         values = _load_parts(starts, s.v_cache[3], live, c.dv, c.keys_as_rows, c)
     k_scale, v_scale = 0, 0
     if c.k_by_token:
         k_scale = tl.load(
-            _starts(p.k_scale, s.k_scale, s.k_scale[1], places, False, reader.head, c), live, 0.0
+            key_starts(p.k_scale, s.k_scale, s.k_scale[1], places, False, reader.head, index, c), live, 0.0
         )
     if c.v_by_token:
         v_scale = tl.load(
-            _starts(p.v_scale, s.v_scale, s.v_scale[1], places, True, reader.head, c), live, 0.0
+            key_starts(p.v_scale, s.v_scale, s.v_scale[1], places, True, reader.head, index, c), live, 0.0
         )
     return keys, values, k_scale, v_scale
 
@@ -221,10 +240,10 @@ def prefetch_tile(
     pieces: tl.constexpr = TILE // c.adjacent
     # A warp issues its threads' requests one by one, so they are dealt out evenly, and never twice.
     spacing: tl.constexpr = max(c.threads // (2 * pieces), 1)
-    thread = tl.arange(0, 2 * pieces * spacing)
+    thread = arange(2 * pieces * spacing)
     request = thread // spacing
     key, is_key = tile_at(walk, walk.steps * 0, c) * TILE + request // 2 * c.adjacent, request % 2 == 0
-    wanted = _wanted(reader, key, c.adjacent, c) & (walk.steps > 0) & (thread % spacing == 0)
+    wanted = is_wanted(reader, key, c.adjacent, c) & (walk.steps > 0) & (thread % spacing == 0)
     at = place_of(p, s, b, reader.sequence, key, wanted, stale, c)
     count = tl.where(exists(p, b, at), tl.minimum(reader.high - key, c.adjacent), 0)
     keys = slot(p.k_cache, s.k_cache, at.page, key, reader.head, c)

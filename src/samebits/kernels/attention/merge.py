@@ -12,10 +12,20 @@ from samebits.kernels.attention.batch import BatchSizes, confirm_token, locate, 
 from samebits.kernels.attention.cache import head_start, head_tile, load_heads, store_heads
 from samebits.kernels.attention.key_lanes import TILE, in_lane
 from samebits.kernels.attention.query_tiles import visible
-from samebits.kernels.attention.softmax_state import LN_2, LOG2_E, SoftmaxState, empty, fold, mean, whole
+from samebits.kernels.attention.softmax_state import (
+    LN_2,
+    LOG2_E,
+    SoftmaxState,
+    empty,
+    flag_broken,
+    fold,
+    mean,
+    whole,
+)
 from samebits.kernels.conversions import narrow, read_scale, unscale
+from samebits.kernels.layouts import filled_like, for_storing
 
-# A stored state is its acc, then row_max and row_sum, padded to 16 bytes.
+# Beside its acc, a stored state has so many words for row_max and row_sum.
 STATE_EXTRA = tl.constexpr(4)
 # The bits of a row_max of -inf and a row_sum of 0.
 NO_KEYS = tl.constexpr(0xFF800000)
@@ -44,31 +54,46 @@ class FoldConfig:
 @triton.jit
 def state_at(
     p: tl.tuple, b: tl.tuple, kv_head: tl.tensor, lane: tl.tensor, row: tl.tensor, c: tl.constexpr
-) -> tl.tensor:
-    """Return a state's address in the scratch, which is [Hkv, slots, T x group, Dv + STATE_EXTRA]."""
-    return p.states + ((kv_head * b.slots + lane) * b.tokens * c.group + row) * (c.dv + STATE_EXTRA)
+) -> tl.tuple:
+    """Return the addresses of a state's acc, and of its row_max and row_sum.
+
+    The scratch has every acc, as [Hkv, slots, T x group, Dv], and then the rest. So no acc shares a sector.
+    """
+    rows = b.tokens * c.group
+    index = (kv_head * b.slots + lane) * rows + row
+    rest = (p.states + c.kv_heads * b.slots * rows * c.dv).to(tl.pointer_type(tl.uint64))
+    return p.states + index * c.dv, rest + index
 
 
 @triton.jit
-def store_state(at: tl.tensor, state: tl.tuple, live: tl.tensor, c: tl.constexpr) -> None:
-    """Store a lane's state, marked to stay in L2 while the keys stream past."""
-    pointers, mask = head_tile(at, 1, live, c.dv, state.acc[0].shape[1] * len(state.acc))
-    tl.store(pointers, whole(state.acc), mask, eviction_policy="evict_last")
-    row_max, row_sum = state.row_max.to(tl.uint32, bitcast=True), state.row_sum.to(tl.uint32, bitcast=True)
-    tl.store(
-        (at + c.dv).to(tl.pointer_type(tl.uint64)),
-        row_max.to(tl.uint64) | row_sum.to(tl.uint64) << 32,
-        live,
-        eviction_policy="evict_last",
-    )
+def store_state(
+    at: tl.tuple, state: tl.tuple, live: tl.tensor, c: tl.constexpr, first: tl.constexpr = 0
+) -> None:
+    """Store a lane's state from column `first` on, marked to stay in L2 while the keys stream past."""
+    acc = whole(state.acc)
+    pointers, mask = head_tile(at[0] + first, 1, live, min(c.dv - first, acc.shape[1]), acc.shape[1])
+    tl.store(pointers, acc, mask, eviction_policy="evict_last")
+    if first == 0:
+        row_max, row_sum = (
+            state.row_max.to(tl.uint32, bitcast=True),
+            state.row_sum.to(tl.uint32, bitcast=True),
+        )
+        both = row_max.to(tl.uint64) | row_sum.to(tl.uint64) << 32
+        tl.store(at[1], both, live, eviction_policy="evict_last")
 
 
 @triton.jit
-def load_state(at: tl.tensor, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    both = tl.load((at + c.dv).to(tl.pointer_type(tl.uint64)), live, NO_KEYS)
+def load_state(at: tl.tuple, live: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    both = tl.load(at[1], live, NO_KEYS)
     row_max = both.to(tl.uint32).to(tl.float32, bitcast=True)
     row_sum = (both >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
-    return SoftmaxState(row_max, row_sum, (load_heads(at, 1, live, c.dv, 16 * c.parts),))
+    return SoftmaxState(row_max, row_sum, (load_heads(at[0], 1, live, c.dv, 16 * c.parts),))
+
+
+@triton.jit
+def resume_state(at: tl.tuple, rows: tl.tuple, lane: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """Load a lane's stored state. It is empty in the rows for which no earlier pass stored one."""
+    return load_state(at, rows.live & in_lane(lane, rows.done_low, rows.done_high, c), c)
 
 
 @triton.jit
@@ -95,21 +120,22 @@ def finish(
     live: tl.tensor,
     broken: tl.tensor,
     c: tl.constexpr,
+    first: tl.constexpr = 0,
 ) -> None:
-    """Write the output and lse of a state that has all its keys."""
+    """Write the output and lse of a state that has all its keys. Its acc starts at column `first`."""
     sink, v_scale, out_scale = epilogue
     if p.sinks is not None:
         # The sink is one more key, whose value is zero.
-        score, one = sink * LOG2_E, tl.full(sink.shape, 1.0, tl.float32)
-        state = fold(state, SoftmaxState(score, one, [tl.zeros_like(x) for x in state.acc]))
-    row_sum = state.row_sum + tl.where(broken, float("nan"), 0.0)
+        score, one = sink * LOG2_E, filled_like(sink, 1.0)
+        state = fold(state, SoftmaxState(score, one, [filled_like(x, 0.0) for x in state.acc]))
+    row_sum = flag_broken(state.row_sum, broken)
     out = mean(SoftmaxState(state.row_max, row_sum, state.acc), v_scale)
     if p.out_scale is not None:
         out = unscale(out, out_scale[:, None])
-    store_heads(
-        head_start(p.out, s.out, token, head), s.out[2], narrow(out, p.out.dtype.element_ty), live, c.dv
-    )
-    if p.lse is not None:
+    starts = head_start(p.out, s.out, token, head) + tl.cast(first, tl.int64) * s.out[2]
+    out, starts, stored = for_storing(narrow(out, p.out.dtype.element_ty), starts, live)
+    store_heads(starts, s.out[2], out, stored, min(c.dv - first, out.shape[1]))
+    if p.lse is not None and first == 0:
         lse = (state.row_max + tl.log2(row_sum)) * LN_2
         tl.store(p.lse + token.to(tl.int64) * (c.kv_heads * c.group) + head, lse, live)
 
@@ -143,13 +169,15 @@ def _find_query(
 
 
 @triton.jit
-def _first_state(p: tl.tuple, b: tl.tuple, query: tl.tuple, head: tl.tensor, c: tl.constexpr) -> tl.tensor:
+def _state_of(
+    p: tl.tuple, b: tl.tuple, query: tl.tuple, head: tl.tensor, lane: tl.tensor, c: tl.constexpr
+) -> tl.tuple:
     real = tl.minimum(head, c.kv_heads * c.group - 1)
-    return state_at(p, b, real // c.group, 0, query.token * c.group + real % c.group, c)
+    return state_at(p, b, real // c.group, lane, query.token * c.group + real % c.group, c)
 
 
 @triton.jit
-def _load_lane(at: tl.tensor, query: tl.tuple, lane: tl.tensor, c: tl.constexpr) -> tl.tuple:
+def _load_lane(at: tl.tuple, query: tl.tuple, lane: tl.tensor, c: tl.constexpr) -> tl.tuple:
     """Load a lane's stored state, or return an empty one if the query has no key there."""
     if c.window is None and c.chunk is None:
         stored = lane < tl.cdiv(query.high, TILE)
@@ -171,14 +199,14 @@ def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: BatchSizes, c: tl.constex
     blocks: tl.constexpr = triton.cdiv(heads, c.block_m)
     index, head = tl.program_id(0) // blocks, tl.program_id(0) % blocks * c.block_m + tl.arange(0, c.block_m)
     guess = _find_query(p, s, b, index, not c.settled, c)
-    at, step = _first_state(p, b, guess, head, c), b.tokens * c.group * (c.dv + STATE_EXTRA)
+    at, rows = _state_of(p, b, guess, head, 0, c), b.tokens * c.group
     if c.settled:
         query, epilogue = guess, load_epilogue(p, s, head, head < heads, c)
     pdl.wait(c)
     states: tl.tuple = ()
     for lane in tl.static_range(tl.constexpr(c.slots)):
         states += (_load_lane(at, guess, lane, c),)
-        at += step
+        at = at[0] + rows * c.dv, at[1] + rows
     if not c.settled:
         epilogue = load_epilogue(p, s, head, head < heads, c)
         owner, place, confirmed = confirm_token(p, s, b, index, guess.sequence, c)
@@ -196,9 +224,7 @@ def merge_kernel(p: AttentionArgs, s: tl.tuple, sizes: BatchSizes, c: tl.constex
             token, live = query.token + head * 0, (head < heads) & query.exists
             again = empty(c.block_m, max(triton.next_power_of_2(c.dv), 16 * c.parts))
             for slot in range(c.slots):
-                again = fold(
-                    again, _load_lane(_first_state(p, b, query, head, c) + slot * step, query, slot, c)
-                )
+                again = fold(again, _load_lane(_state_of(p, b, query, head, slot, c), query, slot, c))
             # Other threads may have stored these elements the first time.
             tl.debug_barrier()
             finish(p, s, again, epilogue, token, head, live, query.broken, c)

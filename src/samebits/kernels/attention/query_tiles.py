@@ -27,6 +27,19 @@ from samebits.kernels.attention.key_lanes import TILE
 NO_KEY = tl.constexpr(1 << 30)
 
 
+class QueryTile(NamedTuple):
+    """Where a block's queries are: from `first_row` on, among the rows of `tokens` tokens from `first` on."""
+
+    sequence: Any  # whose keys it reads
+    head: Any  # the KV head
+    first: Any
+    tokens: Any
+    first_row: Any
+    shared: Any  # the length of its sequence's shared prefix
+    broken: Any  # that length is out of range
+    owner: Any  # the `Owner` of all its tokens; a group's tile has none
+
+
 class QueryRows(NamedTuple):
     """The queries of a tile. Each field is a vector with one value for each row."""
 
@@ -92,42 +105,57 @@ def _hull(low: tl.tensor, high: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, 
 
 
 @triton.jit
-def query_tile(p: tl.tuple, s: tl.tuple, b: tl.tuple, stale: tl.constexpr, c: tl.constexpr) -> tl.tuple:
-    """Return this block's `QueryRows`, its `Reader` and the rows' `Owner`. Grid axes 1 and 2 count tiles."""
+def find_queries(p: tl.tuple, s: tl.tuple, b: tl.tuple, stale: tl.constexpr, c: tl.constexpr) -> tl.tuple:
+    """Return this block's `QueryTile`. Grid axes 1 and 2 count tiles."""
+    tiles = tl.num_programs(2) * tl.num_programs(1)
     kv_head, tile = tl.program_id(0) % c.kv_heads, tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+    if c.by_head:
+        block = tile * c.kv_heads + kv_head
+        kv_head, tile = block // tiles, block % tiles
     if not c.stores:
         # A sequence's last queries have the most keys, so they go first.
-        tile = tl.num_programs(2) * tl.num_programs(1) - 1 - tile
-    offset = tl.arange(0, c.block_m)
-    shared, broken = 0, tl.full([], False, tl.int1)
+        tile = tiles - 1 - tile
+    shared, broken = 0, tl.cast(0, tl.int1)
     if c.scope == "group":
         group, first, tokens, first_row = locate_group(p, s, b, tile, c.block_m, c.group, stale)
         sequence, shared, broken = prefix_of(p, s, b, group, stale)
+        return QueryTile(sequence, kv_head, first, tokens, first_row, shared, broken, ())
     else:
         if c.scope == "token":
-            tiles: tl.constexpr = triton.cdiv(c.group, c.block_m)
-            owner, index = locate(p, s, b, tile // tiles, 1, 1, stale, c)
-            first_row, tokens = (
-                index * c.group + tile % tiles * c.block_m,
-                tl.minimum(index + 1, owner.tokens),
-            )
+            each: tl.constexpr = triton.cdiv(c.group, c.block_m)
+            owner, index = locate(p, s, b, tile // each, 1, 1, stale, c)
+            first_row, tokens = index * c.group + tile % each * c.block_m, tl.minimum(index + 1, owner.tokens)
         else:
             owner, first_row = locate(p, s, b, tile, c.block_m, c.group, stale, c)
             tokens = owner.tokens
-        sequence, first = owner.sequence, owner.first
         if c.scope == "sequence" and c.shares:
-            _, shared, broken = prefix_of(p, s, b, group_of(p, s, b, sequence, stale), stale)
-    row = first_row + offset
-    token, live = first + row // c.group, row < tokens * c.group
+            _, shared, broken = prefix_of(p, s, b, group_of(p, s, b, owner.sequence, stale), stale)
+        return QueryTile(owner.sequence, kv_head, owner.first, tokens, first_row, shared, broken, owner)
+
+
+@triton.jit
+def query_rows(
+    p: tl.tuple,
+    s: tl.tuple,
+    b: tl.tuple,
+    tile: tl.tuple,
+    offset: tl.tensor,
+    stale: tl.constexpr,
+    c: tl.constexpr,
+) -> tl.tuple:
+    """Return the `QueryRows` at each `offset` in a tile."""
+    row = tile.first_row + offset
+    token, live = tile.first + row // c.group, row < tile.tokens * c.group
     if c.scope == "group":
         owner = owners_of(p, s, b, tl.where(live, token, b.tokens - 1), stale, c)
-
+    else:
+        owner = tile.owner
     position = position_of(p, s, owner, token, stale, c)
-    start, stop = _pass_keys(p, owner, shared, c)
+    start, stop = _pass_keys(p, owner, tile.shared, c)
     seen_low, seen_high = visible(owner, position, c)
-    rows = QueryRows(
+    return QueryRows(
         token,
-        kv_head * c.group + row % c.group,
+        tile.head * c.group + row % c.group,
         live,
         position,
         tl.maximum(seen_low, start),
@@ -137,36 +165,41 @@ def query_tile(p: tl.tuple, s: tl.tuple, b: tl.tuple, stale: tl.constexpr, c: tl
         owner.length < 0,
     )
 
-    top_token = first + first_row // c.group
+
+@triton.jit
+def reader_of(
+    p: tl.tuple, s: tl.tuple, tile: tl.tuple, rows: tl.tuple, stale: tl.constexpr, c: tl.constexpr
+) -> tl.tuple:
+    """Return the `Reader` for all the `rows` of a tile."""
     words: tl.tuple = ()
     cached, done_low, done_high = 0, 0, 0
     if c.resumes:
-        low, high = _hull(rows.low, rows.high, live)
-        done_low, done_high = _hull(rows.done_low, rows.done_high, live)
-        all_low, all_high = tl.max(tl.where(live, rows.low, 0)), tl.min(tl.where(live, rows.high, NO_KEY))
+        low, high = _hull(rows.low, rows.high, rows.live)
+        done_low, done_high = _hull(rows.done_low, rows.done_high, rows.live)
+        all_low = tl.max(tl.where(rows.live, rows.low, 0))
+        all_high = tl.min(tl.where(rows.live, rows.high, NO_KEY))
     else:
         # The rows' ranges rise with their tokens.
-        end_token = first + tl.minimum((first_row + c.block_m - 1) // c.group, tokens - 1)
+        owner, top_token = tile.owner, tile.first + tile.first_row // c.group
+        end_token = tile.first + tl.minimum((tile.first_row + c.block_m - 1) // c.group, tile.tokens - 1)
         low, all_high = visible(owner, position_of(p, s, owner, top_token, stale, c), c)
         all_low, high = visible(owner, position_of(p, s, owner, end_token, stale, c), c)
-        low, cached = tl.maximum(low, start), owner.length - owner.tokens
+        low, cached = tl.maximum(low, _pass_keys(p, owner, tile.shared, c)[0]), owner.length - owner.tokens
         if c.scope == "token":
             words = draft_words(p, s, owner, top_token, stale, c)
-    idle = first_row >= tokens * c.group
-    high = tl.where(idle, 0, high)
-    reader = Reader(
-        sequence,
-        kv_head,
-        first * c.group + first_row,
+    idle = tile.first_row >= tile.tokens * c.group
+    return Reader(
+        tile.sequence,
+        tile.head,
+        tile.first * c.group + tile.first_row,
         low,
-        high,
+        tl.where(idle, 0, high),
         all_low,
         all_high,
         done_low,
         done_high,
         cached,
         words,
-        broken,
+        tile.broken,
         idle,
     )
-    return rows, reader, owner

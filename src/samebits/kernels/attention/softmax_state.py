@@ -49,6 +49,12 @@ def whole(parts: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def flag_broken(row_sum: tl.tensor, broken: tl.tensor) -> tl.tensor:
+    """Return the denominator, as NaN if a key's page or beam, or a length, was out of range."""
+    return row_sum + tl.where(broken, float("nan"), 0.0)
+
+
+@triton.jit
 def fold(earlier: tl.tuple, later: tl.tuple, to_base_2: tl.constexpr = 1.0) -> tl.tuple:
     """Return the state of two sets of keys together. `to_base_2` converts maxima from another base."""
     row_max = larger(earlier.row_max, later.row_max)

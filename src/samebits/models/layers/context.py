@@ -9,6 +9,7 @@ import torch
 
 from samebits.models.spec import Projection
 from samebits.operands import DeltaRule, Norm
+from samebits.ops.add_norm import add_norm
 from samebits.ops.linear.heads import project_heads
 from samebits.ops.linear.op import linear
 from samebits.ops.norm import rms_norm
@@ -43,10 +44,14 @@ class Ops:
         """As `normalize`, for an intermediate result that may be overwritten."""
         return self.normalize(x, norm, out=x if self.in_place else None)
 
-    def add_normalized(self, hidden: torch.Tensor, x: torch.Tensor, norm: Norm) -> torch.Tensor:
-        """The residual stream plus the norm of a sublayer's output x, which may be overwritten."""
-        x = self.normalize_scratch(x, norm)
-        return hidden.add_(x) if self.in_place else hidden + x
+    def add_normalized(
+        self, hidden: torch.Tensor, x: torch.Tensor, norm: Norm, scale: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The residual stream plus the norm of a sublayer's output x, and then times any `scale` [1]."""
+        if self.in_place:
+            return add_norm(hidden, x, norm, scale, self.pdl)
+        total = hidden + self.normalize(x, norm)
+        return total if scale is None else total * scale
 
     def add_output(
         self, hidden: torch.Tensor, x: torch.Tensor, projection: Projection, norm: Norm | None

@@ -6,9 +6,10 @@ import torch
 
 from samebits.models.layers.context import Context, Ops
 from samebits.models.layers.mixture import MixtureSpec, MixtureWeights
-from samebits.models.layers.mlp import MlpSpec, MlpWeights, add_mlp
+from samebits.models.layers.mlp import MlpSpec, MlpWeights
 from samebits.models.spec import Projection
 from samebits.operands import Norm
+from samebits.ops.experts.scaling import scale_routes
 from samebits.ops.gate import gelu_gate
 
 
@@ -62,27 +63,28 @@ class GemmaSpec:
         self, weights: GemmaWeights, hidden: torch.Tensor, norm: Norm | None, context: Context, layer: int
     ) -> torch.Tensor:
         assert weights.out_norm is not None and weights.scale is not None
-        if weights.branch is None:
-            hidden = add_mlp(hidden, hidden, norm, weights, self.mlp.activation, context)
-        else:
-            gated = context.project(hidden, weights.gate_up, norm=norm, activation=self.mlp.activation)
-            dense = context.normalize_scratch(context.project(gated, weights.down), weights.branch.after_mlp)
-            routed = self._routed(weights.branch, hidden, context)
-            both = context.add_normalized(dense, routed, weights.branch.after_experts)
-            hidden = context.add_normalized(hidden, both, weights.out_norm)
-        if own := weights.per_layer:
-            assert context.per_layer_inputs is not None
-            gate = context.project(hidden, own.gate, out_dtype=torch.float32)
-            gated = gelu_gate(context.per_layer_inputs[:, layer, None], gate[:, None], context.pdl)
-            hidden = context.add_output(hidden, gated[:, 0], own.out, own.out_norm)
-        return hidden.mul_(weights.scale) if context.in_place else hidden * weights.scale
+        gated = context.project(hidden, weights.gate_up, norm=norm, activation=self.mlp.activation)
+        result, own = context.project(gated, weights.down), weights.per_layer
+        if branch := weights.branch:
+            dense = context.normalize_scratch(result, branch.after_mlp)
+            result = context.add_normalized(
+                dense, self._routed(branch, hidden, context), branch.after_experts
+            )
+        if own is None:
+            return context.add_normalized(hidden, result, weights.out_norm, weights.scale)
+        assert context.per_layer_inputs is not None
+        hidden = context.add_normalized(hidden, result, weights.out_norm)
+        gate = context.project(hidden, own.gate, out_dtype=torch.float32)
+        gated = gelu_gate(context.per_layer_inputs[:, layer, None], gate[:, None], context.pdl)
+        return context.add_normalized(
+            hidden, context.project(gated[:, 0], own.out), own.out_norm, weights.scale
+        )
 
     def _routed(self, weights: BranchWeights, hidden: torch.Tensor, ops: Ops) -> torch.Tensor:
         assert self.mixture is not None
         routes = self.mixture.choose_experts(weights.experts, ops.normalize(hidden, weights.router_norm), ops)
-        # While kernels compile ahead, the ids are whatever memory holds.
-        scales = weights.expert_scales[routes.ids.clamp(0, self.mixture.experts - 1)]
-        routes = routes._replace(weights=routes.weights * scales)
+        scaled = scale_routes(routes.weights, routes.ids, weights.expert_scales, ops.pdl, ops.in_place)
+        routes = routes._replace(weights=scaled)
         return self.mixture.add_experts(
             weights.experts, None, ops.normalize(hidden, weights.experts_norm), routes, ops
         )

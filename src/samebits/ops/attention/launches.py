@@ -9,11 +9,22 @@ import torch
 from samebits.attention_args import AttentionArgs
 from samebits.cpu.spans import Masking
 from samebits.kernels.attention.batch import BatchSizes, pack
-from samebits.kernels.attention.kernel import AttentionConfig, attention_kernel
+from samebits.kernels.attention.kernel import attention_kernel
 from samebits.kernels.attention.key_lanes import TILE
 from samebits.kernels.attention.merge import FoldConfig, merge_kernel
+from samebits.kernels.attention.plan import AttentionConfig
+from samebits.kernels.attention.specialized.kernel import specialized_kernel
+from samebits.kernels.attention.specialized.ring import SpecializedConfig
 from samebits.ops.attention import rule as attention_rule
-from samebits.ops.attention.cache import MAX_LENGTH, RopeOptions, cache_fields, cache_strides, count_tiles
+from samebits.ops.attention import specialized_rule
+from samebits.ops.attention.cache import (
+    MAX_LENGTH,
+    WIDE_LATENT,
+    RopeOptions,
+    cache_fields,
+    cache_strides,
+    count_tiles,
+)
 from samebits.ops.attention.rule import AttentionProblem, Pass
 from samebits.ops.checks import Meta
 from samebits.ops.launch import Launch, Target, cdiv, next_power_of_2
@@ -36,9 +47,16 @@ class AttentionOptions(NamedTuple):
     latent: bool  # v_cache is a view of k_cache's first columns
 
 
+def _aligned(x: Meta) -> bool:
+    """Whether Triton can tell that each head begins on a multiple of 16 bytes, and has no gaps."""
+    return x.strides[-1] == 1 and not any(n % 16 for n in (*x.strides[:-1], x.misalignment))
+
+
 def _problem(m: AttentionArgs, batch: BatchSizes, o: AttentionOptions) -> AttentionProblem:
     (kv_heads, dv), d, size = m.v_cache.shape[2:], m.q.shape[2], m.k_cache.dtype.itemsize
     longest = 1 if m.q_starts is None else o.max_q_len or batch.tokens
+    # MLA's queries are copied to shared memory as they are.
+    copied = (m.k_cache, m.q) if (d, dv) == WIDE_LATENT else (m.k_cache, m.v_cache)
     return AttentionProblem(
         tokens=batch.tokens,
         sequences=batch.sequences,
@@ -52,6 +70,9 @@ def _problem(m: AttentionArgs, batch: BatchSizes, o: AttentionOptions) -> Attent
         d=d,
         dv=dv,
         itemsize=size,
+        copyable=m.k is None
+        and m.beam_indices is None
+        and all(_aligned(x) and x.dtype == m.k_cache.dtype for x in copied),
     )
 
 
@@ -67,7 +88,7 @@ def _config(
     run = math.gcd(fields["page_size"], TILE.value)
     dense = all(cache.strides[3] == 1 for cache in caches)
     gapless = m.k_cache.strides[1] == p.d and (o.latent or m.v_cache.strides[1] == p.dv)
-    return AttentionConfig(
+    c = AttentionConfig(
         **fields,
         group=p.group,
         lanes=attention_rule.count_lanes(p),
@@ -78,6 +99,7 @@ def _config(
         chunk=chunk and min(chunk, MAX_LENGTH),
         parts=2 // p.itemsize,
         paired=dense and not any(n % 2 for cache in caches for n in (*cache.strides[:3], cache.misalignment)),
+        aligned=all(map(_aligned, caches)),
         reads_once=p.reads_once,
         k_step=m.k_cache.strides[1],
         v_step=m.v_cache.strides[1],
@@ -93,9 +115,13 @@ def _config(
         block_m=step.block_m,
         threads=32 * step.warps,
         keys_as_rows=step.keys_as_rows,
+        by_head=step.by_head,
         prefetch=step.prefetch and pdl and dense and m.beam_indices is None,
         early=o.pdl == "early",
     )
+    if not step.lag:
+        return c
+    return SpecializedConfig(**vars(c), stages=step.stages, lag=step.lag)
 
 
 def _grid(m: AttentionArgs, batch: BatchSizes, splits: int, c: AttentionConfig) -> tuple[int, int, int]:
@@ -142,6 +168,7 @@ def plan_launches(
     if m.k is not None and (p.longest * p.group > FUSED_ROWS or p.wide or m.beam_indices is not None):
         return None
     passes = attention_rule.choose(p, target)
+    passes[-1] = specialized_rule.choose(p, passes[-1], len(passes) > 1, target) or passes[-1]
     batch = batch._replace(slots=attention_rule.count_slots(p))
     device, strides = m.q.device, cache_strides(m)
     launches = []
@@ -153,13 +180,13 @@ def plan_launches(
         )
         launches.append(
             Launch(
-                attention_kernel,
+                specialized_kernel if step.lag else attention_kernel,
                 grid,
                 constants,
                 device,
                 target,
                 warps=step.warps,
-                stages=step.stages,
+                stages=1 if step.lag else step.stages,
                 registers=step.registers,
                 # A wait covers only the kernel before, and later passes load inputs ahead of theirs.
                 overlaps=not c.leads,

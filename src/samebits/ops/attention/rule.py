@@ -6,6 +6,8 @@ affect only speed, and follow the batch.
 
 from typing import NamedTuple
 
+import triton
+
 from samebits.kernels.attention.key_lanes import TILE
 from samebits.kernels.attention.merge import STATE_EXTRA
 from samebits.ops.attention.cache import MAX_HEAD_SIZE
@@ -23,6 +25,8 @@ SHORT_CONTEXT = 2048
 # Lengths are unknown here, and one long sequence in one block would hold up a whole batch. That outweighs
 # a merge from this many possible keys for each block that an SM has, until an SM has too many to notice.
 RAGGED_KEYS, RAGGED_BLOCKS = 1100, 8
+# From Triton 3.8 on, Hopper's dots read their keys straight from shared memory even for 8 queries.
+NARROW_WGMMA = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
 
 
 class AttentionProblem(NamedTuple):
@@ -38,6 +42,7 @@ class AttentionProblem(NamedTuple):
     d: int
     dv: int
     itemsize: int  # of the cache
+    copyable: bool  # the kernel has only to copy the keys, 16 bytes at a time: no beams, new tokens or RoPE
 
     @property
     def wide(self) -> bool:
@@ -57,6 +62,15 @@ class AttentionProblem(NamedTuple):
             * (self.d if self.reads_once else next_power_of_2(self.d) + next_power_of_2(self.dv))
         )
 
+    def extent(self, scope: str) -> tuple[int, int, int]:
+        """Return how many drafts, sequences or groups a pass has, and the most rows and keys of one."""
+        if scope == "token":
+            return self.tokens, self.group, self.reach
+        keys = min(self.capacity, self.reach + self.longest + TILE.value)
+        if scope == "sequence":
+            return self.sequences, self.longest * self.group, keys
+        return self.groups, cdiv(self.tokens, self.groups) * self.group, keys
+
 
 class Pass(NamedTuple):
     scope: str
@@ -68,6 +82,8 @@ class Pass(NamedTuple):
     keys_as_rows: bool
     registers: int | None = None
     one_lane: bool = False
+    by_head: bool = False
+    lag: int = 0  # set only for the specialised kernel: see `specialized_rule`
 
 
 def count_lanes(p: AttentionProblem) -> int:
@@ -84,6 +100,12 @@ def scratch_bytes(p: AttentionProblem) -> int:
     return 4 * p.tokens * p.kv_heads * p.group * count_slots(p) * (p.dv + STATE_EXTRA.value)
 
 
+def count_blocks(p: AttentionProblem, owners: int, rows: int, height: int) -> int:
+    """Return how many blocks have queries, before any splits."""
+    packed = min(p.tokens * p.group // height + owners, p.tokens * cdiv(p.group, height))
+    return p.kv_heads * min(owners * cdiv(rows, height), packed)
+
+
 def _height(p: AttentionProblem, scope: str, rows: int, keys: int, target: Target) -> int:
     cramped, narrow = target.shared_bytes < 128 << 10, max(p.d, p.dv) <= 128
     if p.wide:
@@ -96,6 +118,12 @@ def _height(p: AttentionProblem, scope: str, rows: int, keys: int, target: Targe
     if rows > FEW_ROWS:
         return 32 if cramped and not narrow else 64
     return max(next_power_of_2(rows), 8)
+
+
+def _through_registers(p: AttentionProblem, height: int, target: Target) -> bool:
+    if p.itemsize == 1:
+        return height < 64 or p.wide
+    return not (NARROW_WGMMA and target.arch == 90) if height == 8 else p.wide
 
 
 def _stages(p: AttentionProblem, height: int, target: Target) -> int:
@@ -111,7 +139,7 @@ def _stages(p: AttentionProblem, height: int, target: Target) -> int:
         # There is no room for a buffer beside the queries and the states.
         return 1
     # A tile that goes through registers frees its buffer a stage sooner.
-    return max(buffers + (height == 8 or p.wide or (p.itemsize == 1 and height < 64)), 1)
+    return max(buffers + _through_registers(p, height, target), 1)
 
 
 def _crowded(p: AttentionProblem, step: Pass, blocks: int, last: bool, target: Target) -> Pass:
@@ -125,7 +153,8 @@ def _crowded(p: AttentionProblem, step: Pass, blocks: int, last: bool, target: T
         # These have a tile or two each. With one stage, two dots could read one buffer: see `_height`.
         most, registers = 2, 128 if step.block_m == 8 and p.tile_bytes <= 32768 else None
     elif step.block_m == 8 and blocks > 2 * target.sms:
-        most = 4 if p.tile_bytes < 32768 else 3 if step.splits or blocks <= 3 * target.sms else most
+        buffers = 3 if p.tile_bytes < 32768 else 2 if step.splits or blocks <= 3 * target.sms else most
+        most = buffers + _through_registers(p, 8, target)
     return step._replace(stages=min(step.stages, most), registers=registers)
 
 
@@ -137,13 +166,12 @@ def _ragged_splits(p: AttentionProblem, blocks: int, keys: int, target: Target) 
     return min(16 if load < 1.5 else 8, count_slots(p))
 
 
-def _shape(
-    p: AttentionProblem, scope: str, owners: int, rows: int, keys: int, last: bool, target: Target
-) -> Pass:
-    """Return the pass for `owners` drafts, sequences or groups, each of up to `rows` rows and `keys` keys."""
+def _shape(p: AttentionProblem, scope: str, last: bool, target: Target) -> Pass:
+    owners, rows, keys = p.extent(scope)
+    if scope == "token" and not last:
+        keys = p.longest + TILE.value
     height = _height(p, scope, rows, keys, target)
-    packed = min(p.tokens * p.group // height + owners, p.tokens * cdiv(p.group, height))
-    blocks = p.kv_heads * min(owners * cdiv(rows, height), packed)
+    blocks = count_blocks(p, owners, rows, height)
     places = target.sms * (1 if p.wide or height == 128 or (height == 64 and keys <= SHORT_CONTEXT) else 2)
     splits = max(min(places // max(blocks, 1), count_slots(p), cdiv(keys, TILE.value)), 1)
     if height > FEW_ROWS and not p.wide:
@@ -181,12 +209,11 @@ def choose(p: AttentionProblem, target: Target) -> list[Pass]:
         )
     affordable = scratch_bytes(p) <= MAX_SHARING_BYTES
     if p.drafts and not affordable:
-        return [_shape(p, "token", p.tokens, p.group, p.reach, True, target)]
+        return [_shape(p, "token", True, target)]
     shares = p.groups > 0 and affordable
-    keys = min(p.capacity, p.reach + p.longest + TILE.value)
-    passes = [_shape(p, "sequence", p.sequences, p.longest * p.group, keys, not shares, target)]
+    passes = [_shape(p, "sequence", not shares, target)]
     if p.drafts:
-        passes.insert(0, _shape(p, "token", p.tokens, p.group, p.longest + TILE.value, False, target))
+        passes.insert(0, _shape(p, "token", False, target))
     if shares:
-        passes.append(_shape(p, "group", p.groups, cdiv(p.tokens, p.groups) * p.group, keys, True, target))
+        passes.append(_shape(p, "group", True, target))
     return [_by_lane(p, step, index > 0) for index, step in enumerate(passes)]

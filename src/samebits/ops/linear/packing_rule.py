@@ -4,8 +4,8 @@ from samebits.ops.launch import Target
 
 # Below this, a product's time goes on starting and finishing, and not on reading weights.
 LEAST_BYTES = 48 << 20
-# A step reads several experts in one kernel, so each may be smaller.
-LEAST_EXPERT_BYTES = 3 << 20
+# A step reads several experts in one kernel, so each may be smaller. Gate and up count as a matrix each.
+LEAST_EXPERT_BYTES = 2 << 20
 
 
 def worth_packing(n: int, k: int, target: Target | None, *, experts: bool) -> bool:

@@ -45,12 +45,18 @@ def _fill(p: Problem, block_n: int, block_m: int, resident: int, target: Target)
         return None
     # A run of 4-bit weights is too little work for the two barriers of an iteration.
     least = 4 if p.loader.four_bit and 4 * size <= room // min(resident, 2) else 2
+    if p.loader.four_bit and block_n == 16 and 6 * size <= room // resident:
+        least = 6
     # Many blocks end at different times, and the next kernel can start in the room that they leave.
     share = target.shared_bytes // resident if resident <= 2 else target.shared_bytes * 3 // 4 // resident
     most = min((share - SPARE_BYTES) // size, BYTES_IN_FLIGHT // resident // weights)
     runs = min(max(most, least), 8) // 2 * 2
     # Warps with 32 rows read x half as often, but an SM needs 8 warps to hide their latencies.
-    tall = block_n >= 32 and block_m > 8 and resident * p.segments * block_n // 32 >= 8
+    tall = (
+        block_n >= 32
+        and (block_m > 8 or (p.loader.four_bit and block_n == 32))
+        and resident * p.segments * block_n // 32 >= 8
+    )
     row_warps = min(block_n // (32 if tall else 16), 16 // p.segments)
     return FewRows(block_n, row_warps, block_m, min(runs // 2, 2), max(runs // 2, 2))
 
@@ -59,13 +65,17 @@ def few_rows(p: Problem, block_m: int, target: Target) -> FewRows | None:
     """Tall tiles share each read of x among more weights, and short ones spread evenly over the SMs."""
     if block_m == 8:
         block_n = 64 if p.n >= 96 * target.sms else 32 if p.segments == 1 else 16
+        # Where rows are this short, three blocks an SM take too long to start.
+        if p.loader.four_bit and p.segments == 4 and p.k <= 4096 and p.n > 40 * target.sms:
+            block_n = 32
     else:
         block_n = next((n for n in (4 * block_m, 64, 32) if p.n >= 0.7 * n * target.sms), 16)
     while True:
         resident = cdiv(cdiv(p.n, block_n), target.sms)
         if schedule := _fill(p, block_n, block_m, resident, target):
             prefetch = 4 if not p.early else 8 if resident <= 2 else 0
-            return schedule._replace(prefetch=prefetch, release_lead=2 if resident <= 2 or not p.early else 0)
+            late = resident <= 2 or not p.early or p.loader.four_bit
+            return schedule._replace(prefetch=prefetch, release_lead=2 if late else 0)
         if block_n == 16:
             return few_rows(p, block_m // 2, target) if block_m > 8 else None
         block_n //= 2
@@ -91,6 +101,9 @@ def for_experts(p: Problem, routing: Routing, target: Target) -> FewRows | ManyR
         return persistent_rule.many_rows(p, 2, routing.block_m, False, target)
     if p.loader.four_bit and routing.block_m == 16:
         return FewRows(128, 4, 16, 1, 3, 4)
+    if not p.loader.four_bit and routing.block_m == 8 and routing.lookup == "own":
+        # One token's experts make few blocks, so the shortest tiles spread them best.
+        return FewRows(16, 1, 8, 1, 3, 4, 1) if p.gated else FewRows(16, 1, 8, 1, 6)
     if not p.loader.four_bit and routing.block_m == 8 and p.gated:
         return FewRows(32, 2, 8, 2, 2, 4)
     unroll = 2 if p.loader.four_bit and routing.block_m <= FEW_ROWS else 1
