@@ -12,6 +12,7 @@ from samebits.ops.attention import specialized_rule
 from tests.support.asserts import assert_same_bits
 from tests.support.backends import routed_to
 from tests.support.scenes import TALL, Scene
+from tests.support.weights import FP8
 
 pytestmark = pytest.mark.gpu
 
@@ -76,4 +77,22 @@ def test_a_long_prompt_reads_the_keys_that_its_own_call_appends():
         with planned_by(choose, 132):
             results.append(sb.attention(q, *caches, lengths, q_starts=starts, new_kv=(k, v), pdl="early"))
     assert results[0].isfinite().all()
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("d", [64, 256])
+def test_8_bit_queries_and_outputs_without_a_causal_mask(d):
+    q, k, v = torch.randn(300, 6, d, device="cuda").bfloat16().split([4, 1, 1], 1)
+    lengths, starts = torch.tensor([300, 0, 300], device="cuda").split([1, 2])
+    scales = {"q_scale": torch.rand(300, 4, device="cuda") + 0.5, "out_scale": 0.01}
+    results = []
+    for choose in (specialized_rule.choose, lambda *problem: None):
+        out = torch.zeros(300, 4, d, 2, device="cuda", dtype=torch.int8)[..., 0]
+        with planned_by(choose, 132):
+            results.append(
+                sb.attention(
+                    q.to(FP8), k[None], v[None], lengths, q_starts=starts, causal=False, out=out, **scales
+                )
+            )
+    assert results[0].any()
     assert_same_bits(*results)

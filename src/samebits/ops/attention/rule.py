@@ -82,7 +82,7 @@ class Pass(NamedTuple):
     keys_as_rows: bool
     registers: int | None = None
     one_lane: bool = False
-    by_head: bool = False
+    by_head: bool = False  # the blocks of one KV head run together
     lag: int = 0  # set only for the specialised kernel: see `specialized_rule`
 
 
@@ -120,10 +120,15 @@ def _height(p: AttentionProblem, scope: str, rows: int, keys: int, target: Targe
     return max(next_power_of_2(rows), 8)
 
 
-def _through_registers(p: AttentionProblem, height: int, target: Target) -> bool:
-    if p.itemsize == 1:
-        return height < 64 or p.wide
-    return not (NARROW_WGMMA and target.arch == 90) if height == 8 else p.wide
+def _has_spare_stage(p: AttentionProblem, height: int, target: Target) -> bool:
+    """Whether the pipeline has a stage more than it has buffers.
+
+    A tile that goes through registers frees its buffer a stage sooner. One that does not takes a buffer more,
+    which is no loss if it is so large that a block has the SM to itself anyway.
+    """
+    if height == 8 and p.itemsize == 2 and p.tile_bytes <= 32768:
+        return not (NARROW_WGMMA and target.arch == 90)
+    return height == 8 or p.wide or (p.itemsize == 1 and height < 64)
 
 
 def _stages(p: AttentionProblem, height: int, target: Target) -> int:
@@ -138,8 +143,7 @@ def _stages(p: AttentionProblem, height: int, target: Target) -> int:
     if p.wide and not p.reads_once and target.shared_bytes < p.tile_bytes * 3 // 2:
         # There is no room for a buffer beside the queries and the states.
         return 1
-    # A tile that goes through registers frees its buffer a stage sooner.
-    return max(buffers + _through_registers(p, height, target), 1)
+    return max(buffers + _has_spare_stage(p, height, target), 1)
 
 
 def _crowded(p: AttentionProblem, step: Pass, blocks: int, last: bool, target: Target) -> Pass:
@@ -154,7 +158,9 @@ def _crowded(p: AttentionProblem, step: Pass, blocks: int, last: bool, target: T
         most, registers = 2, 128 if step.block_m == 8 and p.tile_bytes <= 32768 else None
     elif step.block_m == 8 and blocks > 2 * target.sms:
         buffers = 3 if p.tile_bytes < 32768 else 2 if step.splits or blocks <= 3 * target.sms else most
-        most = buffers + _through_registers(p, 8, target)
+        most = buffers + _has_spare_stage(p, 8, target)
+        # With any more registers, only three blocks of 8-bit heads would share an SM.
+        registers = 128 if p.itemsize == 1 and p.tile_bytes <= 16384 else None
     return step._replace(stages=min(step.stages, most), registers=registers)
 
 
@@ -180,6 +186,9 @@ def _shape(p: AttentionProblem, scope: str, last: bool, target: Target) -> Pass:
         worthwhile = p.wide or blocks * p.tile_bytes < SATURATING_BYTES * target.sms
     if last and height <= FEW_ROWS and (ragged := _ragged_splits(p, blocks, keys, target)):
         splits, worthwhile = ragged, True
+    elif not worthwhile and height <= FEW_ROWS and 2 * blocks <= target.sms:
+        # Heads of 256 move enough bytes a step, but half of the SMs cannot reach the bandwidth.
+        splits, worthwhile = min(splits, target.sms // blocks), True
     if last and not (splits > 1 and worthwhile and scratch_bytes(p) <= MAX_SCRATCH_BYTES):
         splits = 0
     few = height <= (8 if p.wide else FEW_ROWS)

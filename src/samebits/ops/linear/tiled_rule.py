@@ -103,7 +103,7 @@ def for_experts(p: Problem, routing: Routing, target: Target) -> FewRows | ManyR
         return FewRows(128, 4, 16, 1, 3, 4)
     if not p.loader.four_bit and routing.block_m == 8 and routing.lookup == "own":
         # One token's experts make few blocks, so the shortest tiles spread them best.
-        return FewRows(16, 1, 8, 1, 3, 4, 1) if p.gated else FewRows(16, 1, 8, 1, 6)
+        return FewRows(16, 1, 8, 2, 2, 32, 2) if p.gated else FewRows(16, 1, 8, 1, 6)
     if not p.loader.four_bit and routing.block_m == 8 and p.gated:
         return FewRows(32, 2, 8, 2, 2, 4)
     unroll = 2 if p.loader.four_bit and routing.block_m <= FEW_ROWS else 1
