@@ -1,9 +1,12 @@
 """Compiling and loading kernels."""
 
+import ast
 import contextlib
+import gc
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
@@ -25,6 +28,26 @@ def test_kernels_that_compile_side_by_side_are_loaded_by_one_thread():
     ):
         launch._requested.get().extend(kernels)
     assert loaders == [threading.current_thread()] * 8
+
+
+def test_threads_can_parse_kernels_side_by_side():
+    """Before Python 3.11.8, a finaliser that lets the other thread in makes `ast.parse` raise SystemError."""
+
+    class Garbage:
+        def __del__(self):
+            time.sleep(0.002)
+
+    def parse(depth):
+        if depth:
+            return parse(depth - 1)
+        garbage = Garbage()
+        garbage.cycle = garbage
+        del garbage
+        return len(ast.parse("x = 1\n" * 2000).body)
+
+    with launch.compile_ahead(torch.device("cuda")), ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(parse, range(8))) == [2000] * 8
+    assert gc.isenabled()
 
 
 def test_launchers_are_built_ahead_only_for_kernels_that_were_not_on_disk(tmp_path):

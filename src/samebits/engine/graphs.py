@@ -1,13 +1,11 @@
 """The few shapes that steps are padded to, and their CUDA graphs."""
 
-import gc
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 import torch
 
+from samebits.collector import collector_paused
 from samebits.engine.draft_policy import PLAIN, DraftShape
 from samebits.ops.attention.rule import SHORT_CONTEXT
 
@@ -15,8 +13,6 @@ Key = TypeVar("Key")
 TIMINGS = 2
 # From this size, attention is faster for knowing that no sequence is long enough to hold up the rest.
 SHORT_BATCH = 32
-# Captures take turns, so that the end of one cannot start the garbage collector in the middle of another.
-_CAPTURING = threading.Lock()
 
 
 class Shape(NamedTuple):
@@ -44,25 +40,13 @@ def step_shapes(max_batch: int, forms: Callable[[int], Iterable[DraftShape]]) ->
     return sorted(shapes, key=lambda shape: -shape.size * shape.form.nodes)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Garbage may hold an old graph, and to destroy one during a capture makes the capture fail."""
-    with _CAPTURING:
-        enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if enabled:
-                gc.enable()
-
-
 def capture(
     steps: Mapping[Key, Callable[[], object]], device: torch.device
 ) -> dict[Key, torch.cuda.CUDAGraph]:
     """A graph of each step. They share their memory, so the largest should come first."""
     graphs = {}
-    with _collector_paused(), torch.cuda.stream(torch.cuda.Stream(device)):
+    # Garbage may hold an old graph, and to destroy one during a capture makes the capture fail.
+    with collector_paused(), torch.cuda.stream(torch.cuda.Stream(device)):
         pool = torch.cuda.graph_pool_handle()
         for key, step in steps.items():
             graphs[key] = torch.cuda.CUDAGraph()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from samebits.collector import collector_paused
 from samebits.operands import FP8
 from samebits.ops.checks import Meta
 
@@ -128,7 +129,8 @@ def compile_ahead(device: torch.device, threads: int = COMPILE_THREADS) -> Itera
     started = time.time()
     requested: list[Any] = []
     token = _requested.set(requested)
-    with ThreadPoolExecutor(threads) as pool:
+    # Before Python 3.11.8, `ast.parse` fails if a collection lets another thread parse in the middle of it.
+    with collector_paused(), ThreadPoolExecutor(threads) as pool:
         try:
             with triton.AsyncCompileMode(pool):
                 yield
