@@ -31,7 +31,15 @@ from tests.support.weights import FP8, TILED, random_weight
 pytestmark = pytest.mark.large
 
 
-@pytest.mark.parametrize("arch", SHARED_BYTES)
+def slow_except(cases, *quick):
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
+# Hopper has kernels of its own. sm_89 stands for the others, with the least shared memory and no PDL.
+ARCHITECTURES = slow_except(SHARED_BYTES, 89, 90)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("name", CALLS)
 def test_every_op(name, arch):
     _, call = CALLS[name]("cpu")
@@ -57,7 +65,7 @@ def test_ahead_of_a_safe_wait_only_guesses_are_loaded(name):
         )
 
 
-@pytest.mark.parametrize("arch", SHARED_BYTES)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_the_ops_that_only_the_engine_calls(arch):
     def ints(*shape):
         return torch.zeros(shape, dtype=torch.int32)
@@ -77,7 +85,7 @@ def test_the_ops_that_only_the_engine_calls(arch):
     assert [("griddepcontrol.wait" in kernel.asm["ptx"]) for kernel in kernels] == [arch >= 90] * 11
 
 
-@pytest.mark.parametrize("arch", SHARED_BYTES)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_penalties(arch):
     requests = [request_of(sb.SamplingParams(presence_penalty=1), [1])]
     slots, rows = loaded(requests, 50000, torch.device("cpu")), rows_of(requests, torch.device("cpu"))
@@ -94,7 +102,7 @@ def test_penalties(arch):
         assert not re.search(r"fma\.rn|div\.(full|approx)", kernel.asm["ptx"])
 
 
-@pytest.mark.parametrize("arch", SHARED_BYTES)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_packing_and_looking_up(arch):
     weight = torch.zeros(64, 4096).bfloat16()
     packed = sb.pack(weight)
@@ -106,7 +114,7 @@ def test_packing_and_looking_up(arch):
     assert all("ld.global.v4" in kernel.asm["ptx"] for kernel in kernels[:2])
 
 
-@pytest.mark.parametrize("arch", SHARED_BYTES)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_rounding_a_draft_copy(arch):
     # The kernel does not run, so its codes are whatever memory holds.
     with compiling_for(arch) as kernels, mock.patch("samebits.ops.round_int4.Int4Weight"):
@@ -123,7 +131,7 @@ def test_the_widest_heads_fit_the_least_shared_memory(arch):
     assert [kernel.name for kernel in kernels] == ["attention_kernel", "attention_kernel", "merge_kernel"]
 
 
-@pytest.mark.parametrize("arch", SHARED_BYTES)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("rows", [8, 4096])
 @pytest.mark.parametrize(
     ("form", "x_scale"), [("fp8-row", None), ("fp8-row", "token"), ("fp8-block", "group")]
@@ -183,7 +191,7 @@ def test_attention_with_a_block_for_each_lane_is_not_miscompiled(queries, tree):
     assert not any(stray_descriptors(kernel) for kernel in kernels)
 
 
-@pytest.mark.parametrize("name", TALL)
+@pytest.mark.parametrize("name", slow_except(TALL, "prefill", "fp8 window", "mla"))
 def test_the_specialised_kernel_fits_and_overlaps_its_dots(name):
     features, sms = TALL[name]
     call = Scene(features, [2100], "cpu").arguments()
