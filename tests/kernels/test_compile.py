@@ -182,6 +182,15 @@ def test_tiled_weights_are_decoded_in_registers(form, rows, arch):
         assert "STL" not in get_sass(product.asm["cubin"])
 
 
+@pytest.mark.parametrize("gated", [False, True])
+def test_three_groups_have_room_for_three_stages_of_packed_weights(gated):
+    weight, _ = random_weight("packed", 19456, 256, "cpu")
+    x, bias = torch.empty(128, 256, dtype=torch.bfloat16), torch.empty(19456)
+    with compiling_for(90) as kernels:
+        sb.linear(x, weight, bias, activation="swiglu" if gated else None)
+    assert kernels[0].metadata.shared > 3 * (192 * 192 + 128 * 256)
+
+
 @pytest.mark.parametrize("tree", [False, True])
 @pytest.mark.parametrize("queries", [2, 4, 8])
 def test_attention_with_a_block_for_each_lane_is_not_miscompiled(queries, tree):

@@ -6,10 +6,11 @@ from itertools import pairwise, product
 import pytest
 
 from samebits.bench.linear_case import problem_of
+from samebits.formats.plain import UnpackedLoader
 from samebits.ops.launch import Target, cdiv
 from samebits.ops.linear import choice as linear_choice
-from samebits.ops.linear import persistent_rule
-from samebits.ops.linear.rule import MIN_COLUMNS, MIN_HEIGHT, ROW_CLASSES, UNSTACKED, Problem
+from samebits.ops.linear import persistent_rule, tiled_rule
+from samebits.ops.linear.rule import MIN_COLUMNS, MIN_HEIGHT, ROW_CLASSES, UNSTACKED, Problem, warm_up_rows
 from tests.support.offline import SHARED_BYTES
 
 H200 = Target(90, 132, SHARED_BYTES[90])
@@ -58,10 +59,30 @@ def test_a_spread_stores_few_sums_however_many_the_rows():
 # The interpreter has no Gluon, so under it the rule never picks this kernel.
 @pytest.mark.large
 @pytest.mark.parametrize("form", ["w16x16", "w8x8"])
-def test_the_persistent_kernel_takes_long_prompts_and_only_whole_tiles_of_tokens(form):
+def test_the_persistent_kernel_takes_long_prompts_and_fills_over_half_of_a_tile(form):
     for n, rows in product((64, 4096, 6144, 28672), (1, 33, 100, 128, 200, 256, 9000)):
         p = problem_of(form, n, 4096, rows)._replace(tma=True)
         if schedule := persistent_rule.for_plain(p, H200):
-            assert rows >= schedule.block_m and schedule.stages >= 2
+            assert 2 * rows > schedule.block_m and schedule.stages >= 2
         assert schedule or rows < 9000 or n == 64
         assert persistent_rule.for_plain(p._replace(tma=False), H200) is None
+        uneven = persistent_rule.for_plain(p._replace(k=4100), H200)
+        assert uneven is None or rows >= uneven.block_m
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("form", ["w16x16", "w8x8", "w12x16", "int4"])
+@pytest.mark.parametrize(("n", "k"), [(2560, 9728), (6144, 4096), (19456, 2560), (28672, 4096)])
+def test_a_warm_up_meets_every_kernel(form, n, k):
+    def kernel(rows):
+        p = problem_of(form, n, k, rows)._replace(tma=True, rounds=True)
+        schedule = tiled_rule.choose(p, H200) if p.loader.tiled else persistent_rule.for_plain(p, H200)
+        if schedule is None and p.loader.tiled:
+            p = p._replace(loader=UnpackedLoader(four_bit=p.loader.four_bit))
+            schedule = persistent_rule.for_plain(p, H200)
+        schedule = schedule or linear_choice.choose(p, H200)
+        return schedule, isinstance(schedule, persistent_rule.ManyRows) and rows < schedule.block_m
+
+    for most in (100, 700, 2500):
+        assert set(map(kernel, warm_up_rows(most))) == set(map(kernel, range(1, most + 1)))
+        assert max(warm_up_rows(most)) == most

@@ -95,12 +95,14 @@ def test_the_persistent_kernel_has_the_bits_of_the_few_row_kernel(n, form, x_sca
     options = {"x_scale": x_scale, "activation": "swiglu" if gated else None, "out_dtype": torch.float32}
     pieces = zip(x.split(30), residual.split(30), strict=True)
     want = torch.cat([sb.linear(part, weight, bias, residual=own, **options) for part, own in pieces])
-    for schedule in (ManyRows(2, 128, 4, False, 4), ManyRows(3, 128, 2), ManyRows(2, 256, 3)):
-        problem = Problem(rows, n, k, x_scaling=x_scale and "row")
-        if persistent_rule.fits_registers(problem, schedule.groups, schedule.block_m):
+    whole = (ManyRows(2, 128, 4, False, 4), ManyRows(3, 128, 2), ManyRows(2, 256, 3))
+    # With fewer rows than a tile has, the loading warps gather them.
+    gathered = ((ManyRows(3, 64, 5), 50), (ManyRows(2, 128, 4), 100))
+    for schedule, count in (*((schedule, rows) for schedule in whole), *gathered):
+        if persistent_rule.fits_registers(Problem(rows, n, k, x_scaling=x_scale and "row"), schedule):
             forget_plans()
             with mock.patch.object(persistent_rule, "for_plain", return_value=schedule):
-                got = residual.clone()
-                sb.linear(x, weight, bias, residual=got, out=got, **options)
-            assert_same_bits(got, want, str(schedule))
+                got = residual[:count].clone()
+                sb.linear(x[:count], weight, bias, residual=got, out=got, **options)
+            assert_same_bits(got, want[:count], str(schedule))
     forget_plans()

@@ -13,7 +13,7 @@ from samebits.formats.int4 import Int4Loader
 from samebits.formats.packed import PackedLoader
 from samebits.ops.launch import Target
 from samebits.ops.linear import tiled_rule
-from samebits.ops.linear.persistent_rule import ManyRows
+from samebits.ops.linear.persistent_rule import ManyRows, many_rows
 from samebits.ops.linear.rule import Problem
 from samebits.ops.linear.tiled_rule import FewRows
 from tests.support.asserts import assert_near, assert_same_bits
@@ -80,6 +80,8 @@ SCHEDULES = [
     ManyRows(1, 64, 3),
     ManyRows(2, 64, 2, True),
     ManyRows(2, 128, 2),
+    ManyRows(3, 128, 2, True),
+    ManyRows(2, 256, 2, True),
     None,
 ]
 
@@ -112,6 +114,27 @@ def test_schedules_agree(form, gated):
                 assert_same_bits(
                     sb.linear(x[:rows], weight, bias, **options, pdl=pdl), usual[:rows], str(schedule)
                 )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("form", TILED)
+def test_three_groups_agree_on_a_wide_weight(form, gated):
+    """A 16-bit output leaves their ring more of the shared memory."""
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the many-row kernel needs Hopper")
+    n, k = 19440, 800
+    x, (weight, _) = torch.randn(600, k, device="cuda").bfloat16(), random_weight(form, n, k, "cuda")
+    bias, activation = torch.randn(n, device="cuda"), "swiglu" if gated else None
+    want = torch.cat([sb.linear(part, weight, bias, activation=activation) for part in x.split(30)])
+    target = Target(90, 132, SHARED_BYTES[90])
+    for block_m, rows in ((64, 50), (128, 100), (128, 600)):
+        forget_plans()
+        with mock.patch.object(
+            tiled_rule, "choose", lambda p, _, m=block_m: many_rows(p, 3, m, False, target)
+        ):
+            assert_same_bits(sb.linear(x[:rows], weight, bias, activation=activation), want[:rows])
+    forget_plans()
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 12, 40, pytest.param(700, marks=pytest.mark.large)])

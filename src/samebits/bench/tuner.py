@@ -40,6 +40,8 @@ SHAPES = (
     (4096, 14336), (5120, 13824), (6144, 4096), (7168, 5120), (8192, 1024), (11008, 4096), (16384, 2048),
     (28672, 4096),
 )  # fmt: skip
+# The row counts that a tile's costs are fitted to.
+MANY_ROWS = (64, 128, 256, 512, 1024, 4096)
 
 Job = dict[Problem, dict[Tiling, Schedule]]
 
@@ -87,7 +89,7 @@ def plan(formats: Sequence[str], row_classes: Collection[int], target: Target) -
     """Jobs, each of whose problems share most of their kernels. The classes of many rows go together."""
     groups = [[rows] for rows in row_classes if rows <= FEW_ROWS]
     if max(row_classes) > FEW_ROWS:
-        groups.append([rows for rows in ROW_CLASSES if rows > FEW_ROWS])
+        groups.append(list(MANY_ROWS))
     jobs = []
     for form, (n, k), group in product(formats, SHAPES, groups):
         base = problem_of(form, n, k)

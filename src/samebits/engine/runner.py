@@ -22,6 +22,7 @@ from samebits.engine.transfer import download, take
 from samebits.models.cache import PAGE_SIZE
 from samebits.models.decoder import Decoder
 from samebits.ops.launch import cdiv, compile_ahead
+from samebits.ops.linear.rule import warm_up_rows
 
 
 def _sampled(
@@ -80,7 +81,7 @@ class Runner:
         drafted = {shape.form for shape in self._shapes if shape.form.drafts}
         self._decode_step = DecodeStep(decoder, drafters, drafted, self._rows)
         self._stages = cache(self._decode_step.stages)
-        self.prefill_step = PrefillStep(decoder, drafters, chunk_tokens, Rows(self._padding))
+        self.prefill_step = PrefillStep(decoder, drafters, chunk_tokens, self._rows)
         self._batch: list[Request] = []  # whose state is in the first rows
         self._process = False  # whether any of them needs its logits processed
         self._masked = False  # whether any has a grammar
@@ -200,7 +201,7 @@ class Runner:
             for stage in self._every_stage():
                 self._decode_step.run(stage, warmup=True)
             self.prefill_step.warm_up()
-            for size in graphs.batch_sizes(len(hidden)):
+            for size in {*graphs.batch_sizes(len(hidden)), *warm_up_rows(len(hidden))}:
                 zeros = torch.zeros(size, dtype=torch.float32, device=self.device)
                 scores(self.decoder.logits(hidden[:size]), zeros, zeros)
             Rows(self._padding.clone()).sample(self.decoder.logits(hidden[:1]))

@@ -23,6 +23,7 @@ from samebits.integrations.vllm.quantised import taking_quantised
 from samebits.integrations.vllm.refusals import check_settings, wants_our_formats
 from samebits.integrations.vllm.updates import guard_updates
 from samebits.ops.launch import cdiv, compile_ahead
+from samebits.ops.linear.rule import warm_up_rows
 from samebits.ops.sample import sample
 
 # vLLM prints only what is logged under its own name.
@@ -30,7 +31,7 @@ logger = init_logger("vllm.samebits")
 
 
 def _doublings(most: int) -> list[int]:
-    """Schedules change at powers of two."""
+    """Attention's schedules change at powers of two."""
     return sorted({min(1 << power, most) for power in range(most.bit_length() + 1)})
 
 
@@ -71,7 +72,8 @@ class Worker(gpu_worker.Worker):
     def compile_or_warm_up_model(self) -> Any:
         """Our kernels compile side by side first, where vLLM's warm-up would meet a few of them in turn."""
         with compile_ahead(self.device), torch.inference_mode():
-            for tokens in _doublings(self.scheduler_config.max_num_batched_tokens):
+            most = self.scheduler_config.max_num_batched_tokens
+            for tokens in sorted({*_doublings(most), *warm_up_rows(most)}):
                 _, last = self.model_runner._dummy_run(tokens, skip_eplb=True)
                 if last is not None and not self.model_runner.is_pooling_model:
                     logits = self.get_model().compute_logits(last)

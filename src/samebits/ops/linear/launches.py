@@ -99,6 +99,7 @@ def problem_of(m: LinearArgs, o: Options, quantize: str | None, x_scaling: str |
         gated=gated,
         prologue=o.eps is not None or quantize is not None,
         early=o.pdl == "early",
+        rounds=m.residual is None and m.out.dtype.itemsize == 2,
     )
 
 

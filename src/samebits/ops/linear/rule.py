@@ -16,7 +16,8 @@ SEGMENTS_BY_WIDTH = {1024: 8, 3583: 4, 4224: 2, 7167: 4, 8448: 1, 12800: 2, 1 <<
 # Decoding 4-bit weights as fast as they arrive takes more warps, and a segment is what gives a row more.
 FOUR_BIT_SEGMENTS = {2048: 8, 8448: 4, 16384: 2, 1 << 31: 1}
 # Row counts of one class share a tiling, and so a compiled kernel, or two if only some can use TMA.
-ROW_CLASSES = (8, 16, 32, 64, 128, 256, 512, 1024, 4096)
+# The classes are narrow where one more tile of tokens can add a large share to the waves of blocks.
+ROW_CLASSES = (8, 16, 32, 64, 128, 192, *range(256, 1537, 128), 2048, 4096)
 # Quantised dots give other bits on smaller tiles than these, which Hopper runs by another instruction.
 MIN_HEIGHT, MIN_COLUMNS = 64, 16
 # The columns of an FP8 dot are numerics. A stage of the pipeline holds up to MOST_DOTS of them.
@@ -38,6 +39,7 @@ class Problem(NamedTuple):
     tma: bool = False  # the copy engine can address both operands
     early: bool = False  # the weights may load ahead of the PDL wait
     routed: bool = False  # a projection of `experts`
+    rounds: bool = False  # the output has 16 bits, and no residual is added to it
 
     @property
     def x_bits(self) -> int:
@@ -100,6 +102,11 @@ def width_class(n: int) -> int:
 
 def row_class(rows: int) -> int:
     return ROW_CLASSES[min(bisect_left(ROW_CLASSES, rows), len(ROW_CLASSES) - 1)]
+
+
+def warm_up_rows(most: int) -> list[int]:
+    """Row counts that between them need every kernel that any count up to `most` does: each class's ends."""
+    return sorted({min(rows, most) for last in (0, *ROW_CLASSES) for rows in (last, last + 1) if rows})
 
 
 def _dot_columns(p: Problem) -> int | None:

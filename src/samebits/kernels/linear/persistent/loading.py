@@ -57,7 +57,9 @@ def load(
 ) -> None:
     x_bits: gl.constexpr = 0 if c.gathers else c.block_m * p.x.dtype.element_ty.primitive_bitwidth
     copied_bytes: gl.constexpr = (c.block_rows * c.loader.bits + x_bits) * c.run // 8
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])
+    vector: gl.constexpr = 128 // p.x.dtype.element_ty.primitive_bitwidth
+    across: gl.constexpr = c.run // vector
+    layout: gl.constexpr = gl.BlockedLayout([1, vector], [32 // across, across], [gl.num_warps(), 1], [1, 0])
     stage, phase = 0, 1
     for index in range(gl.program_id(0), count_work(jobs, c), gl.num_programs(0)):
         work = find_work(index, jobs, routes, c)
