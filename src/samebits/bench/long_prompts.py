@@ -1,4 +1,4 @@
-"""The time to the first token after one long prompt, beside vLLM."""
+"""The time to the first token after one prompt, up to a long one, beside vLLM."""
 
 import random
 import statistics
@@ -7,17 +7,14 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import torch
-
-from samebits import checkpoint
 from samebits.bench import vllm
-from samebits.bench.models import free_memory, generate_with, vllm_token_bytes
+from samebits.bench.models import free_memory, generate_with, random_for_both
 from samebits.bench.report import ABSENT, Measurement, peers_at
 from samebits.bench.shapes import SHAPES
 from samebits.bench.steps import REPEATS, Generate, time_call
 from samebits.llm import LLM
 
-MODEL, LENGTHS, CACHE_TOKENS = "llama-3.1-8b", (8000, 32000), 40 << 10
+MODEL, LENGTHS, CACHE_TOKENS = "llama-3.1-8b", (100, 300, 700, 1500, 3000, 8000, 32000), 40 << 10
 
 
 def _time_prompts(generate: Generate, vocabulary: int, lengths: tuple[int, ...]) -> list[float]:
@@ -32,20 +29,17 @@ def _time_prompts(generate: Generate, vocabulary: int, lengths: tuple[int, ...])
 
 def prepare(lengths: tuple[int, ...], generate: Generate, vocabulary: int) -> Callable[[], list[float]]:
     """Warm an engine up, and return what times it."""
-    generate([[0] * max(lengths)], 1)
+    for token, length in enumerate(lengths):
+        generate([[token] * length], 1)
     return partial(_time_prompts, generate, vocabulary, lengths)
 
 
 def long_prompts_suite(suite: str, vllm_options: dict[str, Any]) -> Iterator[Measurement]:
-    free_memory()
-    before = torch.cuda.memory_allocated()
-    loaded = checkpoint.random_checkpoint(SHAPES[MODEL], torch.device("cuda"), pack=False)
-    size, vocabulary = torch.cuda.memory_allocated() - before, loaded.spec.vocabulary
-    model = vllm.Model(SHAPES[MODEL], None, vocabulary, size, vllm_token_bytes(loaded), CACHE_TOKENS)
+    loaded, model = random_for_both(SHAPES[MODEL], CACHE_TOKENS)
     ours = []
     for kv_dtype in (None, "fp8"):
         with LLM(loaded, speculate=False, max_batch=1, cache_tokens=CACHE_TOKENS, kv_dtype=kv_dtype) as llm:
-            ours.append(prepare(LENGTHS, generate_with(llm), vocabulary)())
+            ours.append(prepare(LENGTHS, generate_with(llm), model.vocabulary)())
     del loaded
     peers: dict[str, list[float] | str] = {"vLLM": ABSENT}
     if find_spec("vllm"):

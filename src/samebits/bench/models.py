@@ -21,6 +21,7 @@ from samebits.llm import LLM
 from samebits.models.cache import PAGE_SIZE, page_bytes, token_bytes
 from samebits.models.spec import Projection, Spec, Weights
 from samebits.models.states import state_bytes
+from samebits.ops.launch import pick_device
 
 
 def _matrix_bytes(*projections: Projection) -> int:
@@ -63,6 +64,15 @@ def free_memory() -> int:
     gc.collect()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0
+
+
+def random_for_both(config: dict[str, Any], cache_tokens: int) -> tuple[checkpoint.Checkpoint, vllm.Model]:
+    """Random weights for `LLM`, and the same shape for vLLM. Its weights are as large as ours unpacked."""
+    free_memory()
+    before = torch.cuda.memory_allocated()
+    loaded = checkpoint.random_checkpoint(config, pick_device(None), pack=False)
+    size, vocabulary = torch.cuda.memory_allocated() - before, loaded.spec.vocabulary
+    return loaded, vllm.Model(config, None, vocabulary, size, vllm_token_bytes(loaded), cache_tokens)
 
 
 def _held() -> tuple[int, int]:

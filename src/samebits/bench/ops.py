@@ -46,11 +46,12 @@ SUITES = {
     "server": "server:server_suite",
     "serving": "serving:serving_suite",
     "long-prompts": "long_prompts:long_prompts_suite",
+    "sizes": "sizes:sizes_suite",
     "cpu": "cpu:cpu_suite",
 }
 WITHOUT_GPU = {"cpu"}
 # These also take the keywords for vLLM.
-WITH_VLLM = {"serving", "long-prompts"}
+WITH_VLLM = {"serving", "long-prompts", "sizes"}
 
 
 def load(name: str) -> Suite:

@@ -9,16 +9,12 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import torch
-
-from samebits import checkpoint
 from samebits.bench import traffic, vllm
-from samebits.bench.models import free_memory, vllm_token_bytes
+from samebits.bench.models import free_memory, random_for_both
 from samebits.bench.report import ABSENT, Measurement, peers_at
 from samebits.bench.shapes import SHAPES
 from samebits.bench.traffic import Load, Workload
 from samebits.llm import LLM
-from samebits.ops.launch import pick_device
 from samebits.sampling_params import SamplingParams
 
 MODEL, PEERS = "llama-3.1-8b", ("vLLM", "vLLM invariant")
@@ -36,18 +32,14 @@ MAX_BATCH, CACHE_TOKENS = 128, 96 << 10
 def _time_ours(
     config: dict[str, Any], workload: Workload, cache_tokens: int
 ) -> tuple[list[float], vllm.Model]:
-    before = torch.cuda.memory_allocated()
-    # vLLM's weights are as large as ours are until `LLM` packs them.
-    loaded = checkpoint.random_checkpoint(config, pick_device(None), pack=False)
-    size, vocabulary = torch.cuda.memory_allocated() - before, loaded.spec.vocabulary
-    for_vllm = vllm.Model(config, None, vocabulary, size, vllm_token_bytes(loaded), cache_tokens)
+    loaded, for_vllm = random_for_both(config, cache_tokens)
     with LLM(loaded, speculate=False, max_batch=MAX_BATCH, cache_tokens=cache_tokens) as llm:
 
         async def stream(prompt: list[int], tokens: int) -> AsyncIterator[int]:
             async for update in llm.astream(prompt, SamplingParams(max_tokens=tokens, ignore_eos=True)):
                 yield len(update.token_ids)
 
-        return traffic.prepare(workload, stream, vocabulary)(), for_vllm
+        return traffic.prepare(workload, stream, for_vllm.vocabulary)(), for_vllm
 
 
 def measure(
@@ -58,7 +50,6 @@ def measure(
     workload: Workload = WORKLOAD,
     cache_tokens: int = CACHE_TOKENS,
 ) -> Iterator[Measurement]:
-    free_memory()
     ours, model = _time_ours(config, workload, cache_tokens)
     peers: dict[str, list[float] | str] = dict.fromkeys(PEERS, ABSENT)
     if find_spec("vllm"):

@@ -125,6 +125,7 @@ SHAPES = {
     ),
     "gemma-4-31b": _gemma4(5376, 21504, 60, (32, 16, 4)),
     "qwen3-32b": _dense("Qwen3", 151936, (5120, 25600), 64, (64, 8, 128), False),
+    "qwen3-4b": _dense("Qwen3", 151936, (2560, 9728), 36, (32, 8, 128), True),
     # Nothing was tuned on these.
     "qwen3-0.6b": _dense("Qwen3", 151936, (1024, 3072), 28, (16, 8, 128), True),
     "qwen2.5-7b": _dense("Qwen2", 152064, (3584, 18944), 28, (28, 4, 128), False),

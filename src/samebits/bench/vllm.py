@@ -87,6 +87,14 @@ def serving_options(max_batch: int, given: dict[str, Any]) -> dict[str, Any]:
     return _merged({"max_num_seqs": max_batch, "compilation_config": sizes, "disable_log_stats": True}, given)
 
 
+def sized_options(batches: Sequence[int], longest: int, given: dict[str, Any]) -> dict[str, Any]:
+    """What `keywords` is given for a graph of each of those batch sizes, and sequences of up to `longest`."""
+    graphs = {"decode_cudagraph_capture_request_sizes": list(batches)}
+    return _merged(
+        {"max_num_seqs": max(batches), "max_model_len": longest, "compilation_config": graphs}, given
+    )
+
+
 def _set_up(model: Model, mode: str, folder: str) -> str:
     """Set vLLM's environment, ahead of its import. Returns the Hub id or folder for it to load."""
     os.environ["VLLM_BATCH_INVARIANT"] = str(int(MODES[mode][0]))
