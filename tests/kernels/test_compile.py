@@ -35,11 +35,11 @@ def slow_except(cases, *quick):
     return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
+ARCHITECTURES = slow_except(SHARED_BYTES, 90)
+
+
 # Hopper has kernels of its own. sm_89 stands for the others, with the least shared memory and no PDL.
-ARCHITECTURES = slow_except(SHARED_BYTES, 89, 90)
-
-
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", slow_except(SHARED_BYTES, 89, 90))
 @pytest.mark.parametrize("name", CALLS)
 def test_every_op(name, arch):
     _, call = CALLS[name]("cpu")
