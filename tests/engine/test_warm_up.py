@@ -21,13 +21,13 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers
     [
         ("none", {}, False),
         ("lookup", {}, True),
-        ("model", {}, False),
+        pytest.param("model", {}, False, marks=pytest.mark.slow),
         ("self", {}, False),
         ("eagle3", {}, True),
         ("dflash", {}, False),
         ("lookup", WINDOWED, False),
         ("self", {"family": "qwen3_5_text"}, False),
-        ("self", {"family": "gemma4_text"}, False),
+        pytest.param("self", {"family": "gemma4_text"}, False, marks=pytest.mark.slow),
     ],
 )
 def test_no_variant_is_new_after_start_up(tmp_path, drafter, config, packed):

@@ -36,6 +36,7 @@ def test_ddp_and_fsdp2_keep_the_bits_and_average_the_gradients(tmp_path):
     run_ranks("wrappers", tmp_path)
 
 
+@pytest.mark.slow
 def test_grpo_with_fsdp2(tmp_path):
     pytest.importorskip("trl")
     save_talker(tmp_path / "model")

@@ -51,7 +51,10 @@ def test_the_mixture_matches_transformers(tmp_path, device, head_dim):
     assert_alone_batched_and_rescored_agree(folder, device)
 
 
-@pytest.mark.parametrize(("options", "kv_dtype"), [({"eos_token_id": None}, "fp8"), (ROUTED, None)])
+@pytest.mark.parametrize(
+    ("options", "kv_dtype"),
+    [pytest.param({"eos_token_id": None}, "fp8", marks=pytest.mark.slow), (ROUTED, None)],
+)
 def test_every_check_of_verify_passes(tmp_path, options, kv_dtype):
     """The model's own drafts are trees, whose keys move within pages of either shape."""
     folder = save_tiny(tmp_path, FAMILY, **options)

@@ -1,5 +1,6 @@
 """What Triton's interpreter lacks: BF16, dots that sum in one order on any tile, and the inline PTX."""
 
+import dataclasses
 import re
 from types import SimpleNamespace
 
@@ -101,6 +102,9 @@ def install():
             values = [interpreter.TensorHandle((byte ^ 0x6480).view(np.float16), tl.float16)]
         return SimpleNamespace(get_result=values.__getitem__)
 
+    # The interpreter would repeat each integer operation in 64 bits, for a check that it never makes.
+    running = interpreter.interpreter_builder
+    running.options = dataclasses.replace(running.options, sanitize_overflow=False)
     interpreter.InterpretedFunction.__call__ = _call_helper
     builder.create_inline_asm = assemble
     builder.create_fma = _fused
