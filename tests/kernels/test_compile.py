@@ -38,8 +38,7 @@ def slow_except(cases, *quick):
 ARCHITECTURES = slow_except(SHARED_BYTES, 90)
 
 
-# Hopper has kernels of its own. sm_89 stands for the others, with the least shared memory and no PDL.
-@pytest.mark.parametrize("arch", slow_except(SHARED_BYTES, 89, 90))
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("name", CALLS)
 def test_every_op(name, arch):
     _, call = CALLS[name]("cpu")
@@ -123,7 +122,7 @@ def test_rounding_a_draft_copy(arch):
     assert "ld.global.v4" in kernel.asm["ptx"]
 
 
-@pytest.mark.parametrize("arch", [89, 120])
+@pytest.mark.parametrize("arch", slow_except([89, 120], 89))
 def test_the_widest_heads_fit_the_least_shared_memory(arch):
     call = Scene(Features(heads=(8, 2), d=256, dv=256, queries=8, tree=True), [300], "cpu").arguments()
     with compiling_for(arch) as kernels:
@@ -166,7 +165,7 @@ def test_fp8_waits_once_for_the_four_matrix_instructions_of_a_step(rows):
     assert order[:5] == ["QGMMA"] * 4 + ["WARPGROUP.DEPBAR"]
 
 
-@pytest.mark.parametrize("arch", [90, 120])
+@pytest.mark.parametrize("arch", slow_except([90, 120], 90))
 @pytest.mark.parametrize("rows", [8, 512])
 @pytest.mark.parametrize("form", TILED)
 def test_tiled_weights_are_decoded_in_registers(form, rows, arch):
@@ -270,8 +269,10 @@ def test_the_delta_rules_long_recurrence_stays_in_registers():
     assert kernels[1].name == "delta_kernel" and not re.search(r"STL|STS|BAR", code)
 
 
-@pytest.mark.parametrize(("arch", "cache"), [(80, None), (90, None), (100, None), (89, FP8), (120, FP8)])
-def test_heads_of_512_fit_or_ask_for_an_8_bit_cache(arch, cache):
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_heads_of_512_fit_or_ask_for_an_8_bit_cache(arch):
+    cache = FP8 if arch in (89, 120) else None
+
     def call(**features):
         return sb.attention(
             **Scene(Features(heads=(16, 2), d=512, dv=512, **features), [300], "cpu").arguments()
