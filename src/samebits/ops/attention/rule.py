@@ -169,7 +169,8 @@ def _ragged_splits(p: AttentionProblem, blocks: int, keys: int, target: Target) 
     load = blocks / target.sms
     if p.wide or not 0.5 < load <= min(keys / RAGGED_KEYS, RAGGED_BLOCKS):
         return 0
-    return min(16 if load < 1.5 else 8, count_slots(p))
+    # A block with larger tiles has its SM to itself, so nothing hides its start.
+    return min(16 if load < 1.5 and p.tile_bytes <= 32768 else 8, count_slots(p))
 
 
 def _shape(p: AttentionProblem, scope: str, last: bool, target: Target) -> Pass:
