@@ -43,6 +43,7 @@ def time_noting(tmp_path, free_bytes, **given):
     return results, [event for event, _ in groupby((tmp_path / "log").read_text().splitlines())]
 
 
+@pytest.mark.slow
 def test_those_that_fit_start_together_and_are_timed_in_turn(tmp_path):
     results, events = time_noting(tmp_path, 40 << 30)
     assert sorted(events[:2]) == sorted([f"{DEFAULT}: started", f"{INVARIANT}: started"])

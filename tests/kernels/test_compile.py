@@ -182,6 +182,7 @@ def test_tiled_weights_are_decoded_in_registers(form, rows, arch):
 
 
 @pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.slow
 def test_three_groups_have_room_for_three_stages_of_packed_weights(gated):
     weight, _ = random_weight("packed", 19456, 256, "cpu")
     x, bias = torch.empty(128, 256, dtype=torch.bfloat16), torch.empty(19456)
@@ -199,7 +200,7 @@ def test_attention_with_a_block_for_each_lane_is_not_miscompiled(queries, tree):
     assert not any(stray_descriptors(kernel) for kernel in kernels)
 
 
-@pytest.mark.parametrize("name", slow_except(TALL, "prefill", "fp8 window", "mla"))
+@pytest.mark.parametrize("name", slow_except(TALL, "prefill"))
 def test_the_specialised_kernel_fits_and_overlaps_its_dots(name):
     features, sms = TALL[name]
     call = Scene(features, [2100], "cpu").arguments()
@@ -237,6 +238,7 @@ def test_a_batch_is_split_only_if_it_could_hold_a_long_sequence():
     assert [len(decode_kernels(32, 8, capacity)) for capacity in (1024, 8192)] == [1, 2]
 
 
+@pytest.mark.slow
 def test_the_merge_of_the_most_lanes_stays_in_registers():
     _, merge = decode_kernels(1, 1, 8192)
     assert "STL" not in get_sass(merge.asm["cubin"])

@@ -1,6 +1,7 @@
 """What Triton's interpreter lacks: BF16, dots that sum in one order on any tile, and the inline PTX."""
 
 import dataclasses
+import functools
 import re
 from types import SimpleNamespace
 
@@ -105,6 +106,9 @@ def install():
     # The interpreter would repeat each integer operation in 64 bits, for a check that it never makes.
     running = interpreter.interpreter_builder
     running.options = dataclasses.replace(running.options, sanitize_overflow=False)
+    # It would also build its table of NumPy's types for each operation.
+    numpy_type = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda t: numpy_type(tl.uint64 if t.scalar.is_ptr() else t.scalar)
     interpreter.InterpretedFunction.__call__ = _call_helper
     builder.create_inline_asm = assemble
     builder.create_fma = _fused
